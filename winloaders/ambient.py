@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from .machine import WORKER_VARIABLE
-from .origins import attributes_in, globals_in, is_users_module, users_modules
+from .origins import globals_in, is_users_module, users_modules
 from .survey import Survey, variables_of
 
 # %% ../nbs/api/19_ambient.ipynb #15b00d6f
@@ -96,10 +96,11 @@ def settings_in(survey: Survey) -> list[Setting]:
 def _candidates(survey: Survey) -> Iterator[Setting]:
     code = survey.users_code()
     functions = [part for part in code if not isinstance(part, type)]
-    attributes = {name for function in functions for name in attributes_in(function.__code__)}
+    attributes = survey.attributes_used()
     for function in functions:
         module = sys.modules.get(name := function.__globals__.get("__name__"))
-        if imported_by_name(name) and vars(module) is function.__globals__:
+        by_name = "<" not in function.__qualname__  # a lambda or a closure is sent whole, with its globals
+        if by_name and imported_by_name(name) and vars(module) is function.__globals__:
             yield function, "__code__", function.__code__
             yield from ((module, n, vars(module)[n]) for n in globals_in(function.__code__) if n in vars(module))
     for cls in code:

@@ -10,12 +10,12 @@ import time
 import types
 from dataclasses import replace
 
-from .copying import opaque_in, running_iterator
+from .copying import opaque_in
 from .epoch import Epoch, Results
 from .errors import PROCESSES, Cause, RuledOut
 from .executors import EXECUTORS, Executor
 from .failures import Failure
-from .hazards import watching
+from .hazards import consumed, watching
 from .jobs import Task
 from .planning import Cost
 from .supervisor import Crashed, Stalled, Supervisor, hung
@@ -50,7 +50,7 @@ def watch_generators(epoch: Epoch) -> Results:
         with watching(running) as resumed:
             result = epoch.make_here()
         if resumed:
-            epoch.ladder.rule_out(running_iterator(epoch.survey, resumed[0]))
+            epoch.ladder.rule_out(consumed(epoch.survey, resumed[0]))
         yield result
         if resumed:
             return
@@ -110,6 +110,10 @@ class Check:
         self._epoch.ladder.trusted.add(self._strategy)
 
     def _backwards(self) -> Prints:
+        if self._strategy == "threads":  # a shared array may already hold what the first item writes to it
+            last = self._sample[-1]
+            alone = Task(last.number, last.start + len(last.indices) - 1, last.indices[-1:], collate=False)
+            self._try(self._executor, self._supervisor, Trial([alone]))
         return self._try(self._executor, self._supervisor, Trial(self._sample, backwards=True))[0]
 
     def _on_new_snapshot(self, passes: int) -> list[Prints]:

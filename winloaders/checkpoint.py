@@ -7,7 +7,6 @@ __all__ = ['Checkpoint']
 
 # %% ../nbs/api/23_checkpoint.ipynb #fb94067a
 import io
-import types
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +18,7 @@ import numpy as np
 import torch
 
 from .hazards import open_handles
-from .origins import is_users, names_in
+from .origins import names_in
 from .seeding import get_state, set_state
 from .survey import Survey, variables_of
 
@@ -57,9 +56,7 @@ class Checkpoint:
         return [owner for owner, _, _ in written]
 
     def _keep_containers(self, shared: Survey) -> None:
-        # A library's objects are left alone: they may be in step with native code or other threads.
-        own = [group for kind, group in shared.groups.items() if is_users(kind) or kind is types.SimpleNamespace]
-        for mapping in [*shared.of(dict), *(variables_of(part) for group in own for part in group)]:
+        for mapping in [*shared.of(dict), *map(variables_of, shared.instances())]:
             self._undo.append(partial(_restore_mapping, mapping, list(mapping.items())))
         for items in shared.of((list, set, deque)):
             self._undo.append(partial(_restore_items, items, list(items)))

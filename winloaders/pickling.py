@@ -24,6 +24,7 @@ import torch
 
 from .handles import LOCK_REDUCERS, NotReopenable, handle_reducers, mapped_root, reduce_mapped
 from .jobs import Job
+from .origins import is_users
 from .registry import reducers
 from .seeding import GLOBAL_GENERATORS
 from .survey import variables_of
@@ -133,10 +134,18 @@ class JobPickler(cloudpickle.Pickler):
     def _reducer_for(self, kind: type) -> Callable[[Any], Any] | None:
         if known := next((self._known[base] for base in kind.__mro__ if base in self._known), None):
             return known
-        if issubclass(kind, type) or kind is types.FunctionType:
+        if issubclass(kind, type):
             return super().reducer_override
+        if kind is types.FunctionType:
+            return self._reduce_function
         forwards = hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__")
         return _reduce_wrapper if forwards and kind not in copyreg.dispatch_table else None
+
+    def _reduce_function(self, function: types.FunctionType) -> Any:
+        owner = function.__globals__.get(function.__qualname__.rpartition(".")[0])
+        if isinstance(owner, type) and is_users(function) and not is_users(owner):
+            return self._dynamic_function_reduce(function)  # a `@patch`: its name only finds it once it is applied
+        return super().reducer_override(function)
 
 
 class Unpickler(pickle.Unpickler):

@@ -1,0 +1,79 @@
+import gc
+import os
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support import Witness, children, eventually, shared_blocks
+
+import winloaders
+from winloaders.executors import spawned_workers
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def lanes():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("winloaders")]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def only_the_kept_pool_is_left(monkeypatch):
+    for name in ("WINLOADERS_STRATEGY", "WINLOADERS_NUM_WORKERS"):
+        monkeypatch.delenv(name, raising=False)
+    yield
+
+    def clean():
+        return len(lanes()) <= spawned_workers() >= len(children())
+
+    if not eventually(clean, 0.5):
+        gc.collect()  # a traceback may hold an unfinished epoch
+    assert eventually(clean), (lanes(), children())
+
+
+@pytest.fixture(autouse=True, scope="session")
+def nothing_is_left():
+    yield
+    winloaders.shutdown()
+    gc.collect()
+    assert (lanes(), children(), shared_blocks()) == ([], [], 0)
+
+
+@pytest.fixture
+def witness(tmp_path):
+    return Witness(tmp_path / "witness")
+
+
+@pytest.fixture
+def one_thread():
+    """Stock fastai is the reference on one torch thread."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """A folder with a subfolder for each class: `WINLOADERS_TEST_PHOTOS`, or crops of scikit-learn's photos."""
+    if folder := os.environ.get("WINLOADERS_TEST_PHOTOS"):
+        return Path(folder).resolve()
+    from winloaders.demo import write_sample_photos
+
+    return write_sample_photos(tmp_path_factory.mktemp("photos"), count=100)
+
+
+@pytest.fixture(scope="session")
+def files(photos):
+    """48 photos, from every class."""
+    found = sorted(photos.rglob("*.jpg"))
+    return found[:: len(found) // 48][:48]

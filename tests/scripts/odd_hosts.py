@@ -1,0 +1,86 @@
+"""Loads in a program that is unusual in the way that its argument names, and prints the plan."""
+
+import multiprocessing
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+from winloaders import WinTorchDL
+
+
+class Photos:
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        print(end="")
+        return torch.full([9000], index)
+
+
+def load(strategy="spawn"):
+    dl = WinTorchDL(Photos(), 4, strategy=strategy, num_workers=1)
+    dl.start_workers()
+    assert torch.cat(list(dl))[:, 0].tolist() == list(range(64))
+    with open("plans", "a") as plans:
+        print(dl.plan, file=plans)
+    return dl
+
+
+def embedded():
+    sys.executable = str(Path("host").resolve())
+    multiprocessing.set_executable(sys.executable)
+    load()
+
+
+def frozen():
+    sys.frozen = True
+    load("auto")
+    real, sys.executable = sys.executable, str(Path("host").resolve())
+    multiprocessing.set_executable(real)
+    load()
+
+
+def daemon():
+    multiprocessing.current_process().daemon = True
+    load()
+
+
+def no_console():
+    sys.stdin = sys.stdout = sys.stderr = None
+    for descriptor in range(3):
+        os.close(descriptor)
+    load()
+
+
+def forked_after_loading():
+    dl = load()
+    batches = iter(dl)
+    seen = [next(batches) for _ in range(6)]
+    child = os.fork()
+    assert torch.cat([*seen, *batches])[:, 0].tolist() == list(range(64))
+    load()
+    if child:
+        assert os.waitpid(child, 0)[1] == 0
+
+
+def no_more_processes():
+    import resource
+
+    load("threads")
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 1, limit[1]))
+    warnings.simplefilter("ignore")
+    load()
+
+
+def small_shared_memory():
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))  # which also bounds a block
+    load()
+
+
+globals()[sys.argv[1]]()

@@ -1,0 +1,152 @@
+"""`WinTorchDL` against torch's own `DataLoader`."""
+
+import copy
+import inspect
+import os
+import pickle
+import random
+import traceback
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import PROCESSES, STRATEGIES, WORKERS, Items, assert_same, linux_only, started, values
+from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, get_worker_info
+
+from winloaders import WinDL, WinTorchDL, WorkerError, WorkerFallbackWarning
+
+
+def two_epochs(make_loader):
+    torch.manual_seed(0)
+    loader = make_loader()
+    return [list(loader), list(loader), torch.rand(1)]
+
+
+@settings(max_examples=60)
+@given(
+    length=st.integers(1, 70),
+    size=st.none() | st.integers(1, 24),
+    drop_last=st.booleans(),
+    shuffle=st.booleans(),
+    strategy=st.sampled_from(STRATEGIES),
+    count=st.integers(1, 3),
+)
+def test_any_shape_of_epoch_agrees_with_stock(length, size, drop_last, shuffle, strategy, count):
+    data = Items(lambda index: {"id": index, "name": str(index), "pair": (np.float32(index), torch.ones(2))}, length)
+    shape = {"batch_size": size, "shuffle": shuffle, "drop_last": drop_last and bool(size)}
+    ours = two_epochs(lambda: started(WinTorchDL(data, strategy=strategy, num_workers=count, **shape)))
+    assert_same(ours, two_epochs(lambda: DataLoader(data, **shape)))
+
+
+class Batched(Items):
+    def __getitems__(self, indices):
+        return [self.make(index) * len(indices) for index in indices]
+
+
+ARGUMENTS = {
+    "sampler": lambda: {"batch_size": 4, "sampler": WeightedRandomSampler(range(64), 50)},
+    "batch_sampler": lambda: {"batch_sampler": [list(range(start, start + 1 + start % 5)) for start in range(40)]},
+    "collate_fn": lambda: {"batch_size": 4, "collate_fn": lambda items: {"sum": sum(items)}},
+    "generator": lambda: {"batch_size": 4, "shuffle": True, "generator": torch.Generator().manual_seed(3)},
+}
+
+
+@pytest.mark.parametrize("strategy", WORKERS)
+@pytest.mark.parametrize("dataset, name", [*((Items, name) for name in ARGUMENTS), (Batched, "batch_sampler")])
+def test_torchs_arguments(dataset, name, strategy, witness):
+    more = {"strategy": strategy, "num_workers": 2, "prefetch_factor": 3, "persistent_workers": True}
+    ours = two_epochs(lambda: started(WinTorchDL(dataset(witness), **ARGUMENTS[name](), **more)))
+    assert_same(ours, two_epochs(lambda: DataLoader(dataset(witness), **ARGUMENTS[name]())))
+    witness.confirm(strategy)
+
+
+class Shards(IterableDataset):
+    def __iter__(self):
+        info = get_worker_info()
+        worker = info.id if info else 0
+        for number in range(5 + 6 * worker):
+            yield torch.tensor([worker, number, random.random(), np.random.rand(), torch.rand(())])
+
+
+class Offset(Items):
+    offset = None
+
+    def __getitem__(self, index):
+        return index + self.offset + random.random()
+
+
+def set_offset(worker):
+    get_worker_info().dataset.offset = 100 * worker
+
+
+PINNED = {
+    "iterable": lambda cls, **more: cls(Shards(), 2, num_workers=2, **more),
+    "worker_init_fn": lambda cls, **more: cls(
+        Offset(None, 22), 4, True, num_workers=2, worker_init_fn=set_offset, **more
+    ),
+}
+
+
+@linux_only
+@pytest.mark.parametrize("strategy", PROCESSES)
+@pytest.mark.parametrize("kind", PINNED)
+def test_workers_with_state_behave_as_torchs(kind, strategy):
+    expected = two_epochs(lambda: PINNED[kind](DataLoader))
+    assert_same(two_epochs(lambda: PINNED[kind](WinTorchDL, strategy=strategy)), expected)
+    assert_same(two_epochs(lambda: WinDL.from_dl(PINNED[kind](DataLoader), strategy=strategy)), expected)
+
+
+@pytest.mark.core
+def test_an_iterable_dataset_comes_in_turns():
+    batches = list(WinTorchDL(Shards(), 4, num_workers=2))
+    assert [(int(batch[0, 0]), len(batch)) for batch in batches] == [(0, 4), (1, 4), (0, 1), (1, 4), (1, 3)]
+
+
+def test_an_iterable_dataset_never_runs_on_threads():
+    with pytest.warns(WorkerFallbackWarning, match="get_worker_info"):
+        assert len(list(WinTorchDL(Shards(), 1, strategy="threads", num_workers=2))) == 5
+
+
+@pytest.mark.parametrize("strategy", PROCESSES)
+def test_a_worker_with_state_raises_the_users_exception(strategy):
+    class Awkward(Exception):
+        def __init__(self, code, reason):
+            super().__init__(f"{code}: {reason}")
+            self.code, self.unpicklable = code, (n for n in ())
+
+    def read(index):
+        if index == 9:
+            raise Awkward(404, "gone")
+        return index
+
+    seen = []
+    with pytest.raises(Awkward, match="404: gone") as caught:
+        seen.extend(WinTorchDL(Items(read), 4, worker_init_fn=abs, strategy=strategy, num_workers=2))
+    assert values(seen) == list(range(8)) and caught.value.code == 404
+    assert "raise Awkward" in traceback.extract_tb(caught.tb)[-1].line
+
+
+def test_a_worker_with_state_is_not_replayed():
+    dl = WinTorchDL(Items(lambda index: os._exit(3)), 4, worker_init_fn=abs, strategy=PROCESSES[0], num_workers=1)
+    with pytest.raises(WorkerError, match="exit code 3"):
+        list(dl)
+
+
+def test_it_looks_like_a_torch_loader():
+    dl = WinTorchDL(Items(abs), 5, strategy="threads", num_workers=2)
+    assert list(inspect.signature(WinTorchDL).parameters)[:-2] == list(inspect.signature(DataLoader).parameters)
+    assert len(dl) == len(iter(dl)) == 13 and dl.num_workers == 2
+    assert type(pickle.loads(pickle.dumps(dl))) is DataLoader and copy.deepcopy(dl).plan == dl.plan
+    dl.num_workers = 0
+    assert dl.plan.strategy == "serial"
+
+
+def test_a_subclass_keeps_its_own_iteration(witness):
+    class Doubling(DataLoader):
+        def __iter__(self):
+            return (2 * batch for batch in super().__iter__())
+
+    dl = WinDL.from_dl(Doubling(Items(witness), 4), strategy="threads", num_workers=2)
+    assert values(dl) == list(range(0, 128, 2)) and witness.confirm("threads")
