@@ -121,7 +121,7 @@ def language_model(files, folder):
         "from_df",
         (sentences(60),),
         keywords,
-        lambda dls: vision.Learner(dls, Embed(len(dls.vocab), len(dls.vocab), False)),
+        lambda dls: vision.Learner(dls, Embed(len(dls.vocab), len(dls.vocab), False), vision.CrossEntropyLossFlat()),
     )
 
 

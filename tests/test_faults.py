@@ -244,7 +244,7 @@ def test_idle_workers_leave_and_come_back(monkeypatch, witness):
     [worker] = witness.confirm("spawn")
     assert eventually(lambda: not alive(worker))
     monkeypatch.undo()
-    assert values([*seen, *batches]) == ALL and worker not in witness.confirm("spawn")
+    assert values([*seen, *batches]) == ALL and witness.confirm("spawn") - {worker}
 
 
 @pytest.mark.parametrize("strategy", WORKERS)

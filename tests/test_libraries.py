@@ -16,6 +16,7 @@ def test_a_real_tokenizer_loads_in_spawned_workers(witness):
         tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
     except Exception as error:
         pytest.skip(f"the tokenizer couldn't be downloaded: {error}")
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # needed from 1.0 on
     data = Items(lambda index: witness(tokenizer.encode(f"Photo number {index} shows a tulip.").ids))
     dl = started(WinTorchDL(data, 4, collate_fn=list, strategy="spawn", num_workers=2))
     assert [ids for batch in dl for ids in batch] == [data[index] for index in range(64)]

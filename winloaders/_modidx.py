@@ -412,6 +412,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'winloaders.launching._Forked.poll': ('api/launching.html#_forked.poll', 'winloaders/launching.py'),
                                       'winloaders.launching._Forked.wait': ('api/launching.html#_forked.wait', 'winloaders/launching.py'),
                                       'winloaders.launching.describe_exit': ('api/launching.html#describe_exit', 'winloaders/launching.py'),
+                                      'winloaders.launching.fill_standard_descriptors': ( 'api/launching.html#fill_standard_descriptors',
+                                                                                          'winloaders/launching.py'),
                                       'winloaders.launching.fork': ('api/launching.html#fork', 'winloaders/launching.py'),
                                       'winloaders.launching.spawn': ('api/launching.html#spawn', 'winloaders/launching.py')},
             'winloaders.lifeline': { 'winloaders.lifeline.Status': ('api/lifeline.html#status', 'winloaders/lifeline.py'),

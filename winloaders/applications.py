@@ -7,6 +7,7 @@ __all__ = ['WinImageDataLoaders', 'WinSegmentationDataLoaders', 'WinTextDataLoad
            'WinCollabDataLoaders']
 
 # %% ../nbs/api/66_applications.ipynb #4b1a0d2a
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ from fastcore.basics import using_attr
 from .dataloaders import WinDataLoaders, wraps_factories
 from .options import shows_options
 
+_OPTION = "mode.chained_assignment"
 # Importing fastai.tabular makes pandas raise on chained assignment, which a vision script hasn't asked for.
-with pd.option_context("mode.chained_assignment", pd.get_option("mode.chained_assignment")):
+with warnings.catch_warnings(record=True), pd.option_context(_OPTION, pd.get_option(_OPTION)):
     from fastai.collab import CollabDataLoaders
     from fastai.tabular.data import TabularDataLoaders
 

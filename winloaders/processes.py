@@ -20,7 +20,7 @@ from .blocks import Block
 from .channel import Channel
 from .crew import Session, Worker, WorkerDied
 from .failures import Failure
-from .launching import Process, describe_exit, fork, spawn
+from .launching import Process, describe_exit, fill_standard_descriptors, fork, spawn
 from .lifeline import Status, ask_for_stack
 from .running import Context, Progress
 from .shipping import Parcel, packed_lists
@@ -51,6 +51,7 @@ class ProcessWorker(Worker):
         self._process: Process | None = None
         self._inbox, self._killed = Inbox(), False
         self._lists: set[str] = set()  # those that the worker has
+        fill_standard_descriptors()
         with ExitStack() as resources:
             self._status = Status.create(resources.enter_context(tempfile.TemporaryFile(buffering=0)))
             self._channel, self._theirs = Channel.pair()

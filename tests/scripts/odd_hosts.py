@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -17,6 +18,7 @@ class Photos:
 
     def __getitem__(self, index):
         print(end="")
+        time.sleep(0.01)
         return torch.full([9000], index)
 
 
@@ -60,6 +62,7 @@ def forked_after_loading():
     batches = iter(dl)
     seen = [next(batches) for _ in range(6)]
     child = os.fork()
+    torch.set_num_threads(1)  # or torch itself hangs in the child
     assert torch.cat([*seen, *batches])[:, 0].tolist() == list(range(64))
     load()
     if child:
