@@ -100,11 +100,11 @@ def alive(pid):
 
 
 def children():
-    """Ours, without the helpers that `multiprocessing` and Windows keep."""
+    """Ours, without the helper that `multiprocessing` keeps."""
     found = []
     for child in psutil.Process().children():
         try:
-            if "conhost" not in child.name() and "resource_tracker" not in " ".join(child.cmdline()):
+            if WINDOWS or "resource_tracker" not in " ".join(child.cmdline()):
                 found.append(child)
         except psutil.Error:
             continue

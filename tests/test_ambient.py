@@ -17,8 +17,6 @@ from support import Items, started, values
 
 from winloaders import WinDL
 
-pytestmark = pytest.mark.core
-
 
 @pytest.fixture
 def load(witness):
@@ -49,6 +47,7 @@ def module(tmp_path, monkeypatch):
     sys.modules.pop(name, None)
 
 
+@pytest.mark.core
 def test_the_directory_and_the_environment(load, tmp_path, monkeypatch):
     (tmp_path / "number").write_text("5")
     with monkeypatch.context() as changes:
@@ -71,6 +70,7 @@ def test_settings_of_torch_and_pillow(load, monkeypatch):
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.core
 def test_a_setting_changed_after_the_import(load, module):
     units = module("FACTOR = 1\nclass Scale:\n    by = 1\n    def __call__(self, x): return FACTOR * self.by\n")
     units.FACTOR, units.Scale.by = 100, 2
@@ -81,7 +81,8 @@ def test_a_setting_changed_after_the_import(load, module):
 
 def test_a_global_that_cant_be_pickled_is_built_by_the_workers_own_import(load, module):
     units = module(
-        "import hashlib\nCORE, UNSET = hashlib.md5(), object()\ndef size(x, y=UNSET): return CORE.digest_size * (y is UNSET)\n"
+        "import hashlib\nCORE, UNSET = hashlib.md5(), object()\n"
+        "def size(x, y=UNSET): return CORE.digest_size * (y is UNSET)\n"
     )
     assert load(units.size) == 16
 
@@ -105,6 +106,7 @@ def test_a_module_loaded_from_a_path_or_from_no_file(load, tmp_path, monkeypatch
         assert load(plugin.make) == expected
 
 
+@pytest.mark.core
 def test_a_patched_method_comes_and_goes(load):
     @patch
     def doubled(self: TensorBase):

@@ -19,7 +19,7 @@ import winloaders
 from winloaders import WinDataLoaders, WinImageDataLoaders, WinTextDataLoaders
 
 SQUISH = vision.Resize(16, "squish")
-WORDS = "the a tulip rose grows wilts in near garden field".split()
+WORDS = ["the", "a", "tulip", "rose", "grows", "wilts", "in", "near", "garden", "field"]
 
 
 def sentences(count):

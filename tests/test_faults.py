@@ -19,7 +19,6 @@ import winloaders
 from winloaders import WinTorchDL, WorkerError, WorkerFallbackWarning, crew, supervisor
 from winloaders.blocks import Block
 
-pytestmark = pytest.mark.core
 ALL = list(range(64))
 
 
@@ -37,6 +36,7 @@ def first_time(marker):
 
 @pytest.mark.parametrize("moment", ["making", "sending"])
 @pytest.mark.parametrize("strategy", PROCESSES)
+@pytest.mark.core
 def test_a_killed_worker_is_replaced_and_the_batches_are_unchanged(strategy, moment, tmp_path, witness):
     from multiprocessing import connection
 
@@ -73,6 +73,7 @@ def test_a_worker_killed_between_epochs_is_replaced(witness):
 
 
 @pytest.mark.parametrize("strategy", PROCESSES)
+@pytest.mark.core
 def test_an_item_that_crashes_every_worker_is_named_and_never_tried_here(strategy):
     def make(index):
         if index == 41:
@@ -95,6 +96,7 @@ class Unpicklable(Exception):
 
 @pytest.mark.parametrize("error", [ValueError("bad"), Unpicklable("bad", []), SystemExit("bad")], ids=repr)
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.core
 def test_an_exception_arrives_as_it_would_without_workers(strategy, error):
     kind = type(error)
 
@@ -121,6 +123,7 @@ def hanging_at(place, release):
 
 
 @pytest.mark.parametrize("strategy", WORKERS)
+@pytest.mark.core
 def test_a_stall_is_reported_with_the_item_and_the_stack(strategy, tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "STALL_SECONDS", 1)
     dl, said = loader(hanging_at(30, tmp_path / "go"), strategy), []
@@ -161,6 +164,7 @@ def test_a_worker_stuck_on_an_abandoned_epoch_is_replaced(tmp_path):
 
 
 @pytest.mark.parametrize("strategy", WORKERS)
+@pytest.mark.core
 def test_breaks_and_overlapping_epochs_mix_nothing_up(strategy):
     noise = torch.Generator()
 
@@ -186,6 +190,7 @@ def test_breaks_and_overlapping_epochs_mix_nothing_up(strategy):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.core
 def test_loaders_can_be_used_from_several_threads(strategy):
     def run(seed):
         generator = torch.Generator().manual_seed(seed)
@@ -259,6 +264,7 @@ def test_shutdown_in_the_middle_of_an_epoch_loses_nothing(strategy):
 
 
 @pytest.mark.parametrize("strategy", PROCESSES)
+@pytest.mark.core
 def test_what_a_worker_prints_or_warns_shows_once(strategy, capsys):
     def make(index):
         print(f"item {index}")

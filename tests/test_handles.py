@@ -66,7 +66,7 @@ def tar_archive(path, own):
         for index in range(64):
             (member := tarfile.TarInfo(str(index))).size = 4
             archive.addfile(member, io.BytesIO(RECORDS[4 * index :]))
-    archive = own(tarfile.open(path))
+    archive = own(tarfile.open(path))  # noqa: SIM115
     return lambda index: int(archive.extractfile(str(index)).read())
 
 

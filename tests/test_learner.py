@@ -135,7 +135,8 @@ import sys; sys.modules['winloaders'] = None
 from fastai.vision.all import *
 for name in 'plain.pkl', 'portable.pkl':
     learn = load_learner(name)
-    with learn.no_bar(): print(learn.get_preds(dl=learn.dls.test_dl([Path({str(files[0])!r})], with_labels=True))[0][0, 0].item())
+    dl = learn.dls.test_dl([Path({str(files[0])!r})], with_labels=True, num_workers=0)
+    with learn.no_bar(): print(learn.get_preds(dl=dl)[0][0, 0].item())
 """
     printed = run_python("-c", code, cwd=tmp_path).stdout.split()
     assert list(map(float, printed)) == pytest.approx([learn.predict(files[0])[2][0].item()] * 2)

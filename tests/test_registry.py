@@ -42,7 +42,8 @@ def registered_things():
 @pytest.mark.core
 def test_standard_pickle_carries_them_to_a_fresh_interpreter(tmp_path):
     (tmp_path / "things").write_bytes(pickle.dumps(registered_things()))
-    code = "import pickle; fs = pickle.loads(pickle.dumps(pickle.load(open('things', 'rb')))); print([f(4) for f in fs], type(fs[-1]) is type(fs[-2]))"
+    code = "import pickle; fs = pickle.loads(pickle.dumps(pickle.load(open('things', 'rb'))))\n"
+    code += "print([f(4) for f in fs], type(fs[-1]) is type(fs[-2]))"
     assert run_python("-c", code, cwd=tmp_path).stdout.strip() == "[-4, 4, 5, 6, 24, 40, 80] True"
 
 

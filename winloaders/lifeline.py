@@ -24,7 +24,7 @@ import psutil
 class Status:
     "A worker's progress, which outlives the worker."
 
-    SIZE = 24
+    SIZE = 32
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
@@ -39,7 +39,7 @@ class Status:
     def _number(place: int) -> Any:
         return property(lambda self: self._numbers[place], lambda self, value: self._numbers.__setitem__(place, value))
 
-    position, cancelled, stack_wanted = _number(0), _number(1), _number(2)
+    position, cancelled, stack_wanted, cpu_milliseconds = map(_number, range(4))
 
     def length(self) -> int:
         return os.fstat(self.file.fileno()).st_size
@@ -70,6 +70,7 @@ def _watch(parent: int, status: Status) -> None:
         process = psutil.Process(parent)
         while process.is_running() and (sys.platform == "win32" or process.status() != psutil.STATUS_ZOMBIE):
             time.sleep(0.5)
+            status.cpu_milliseconds = int(1000 * time.process_time())
             if status.stack_wanted > 0:
                 status.stack_wanted = 0
                 faulthandler.dump_traceback(status.file, all_threads=True)

@@ -14,15 +14,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
 from .blocks import Block
 from .channel import Channel
 from .crew import Session, Worker, WorkerDied
 from .failures import Failure
 from .launching import Process, describe_exit, fill_standard_descriptors, fork, spawn
 from .lifeline import Status, ask_for_stack
-from .running import Context, Progress
+from .running import Context
 from .shipping import Parcel, packed_lists
 from .transport import Inbox, Table
 from .worker import Inherited, Unsendable
@@ -133,7 +131,7 @@ class ProcessWorker(Worker):
     def close(self) -> None:
         self._end()
         self._resources.close()
-        self._inbox, self._status = Inbox(), Progress()  # type: ignore[assignment]
+        self._inbox = Inbox()
 
     def cancel(self, session: Session) -> None:
         self._status.cancelled = session.number
@@ -148,13 +146,10 @@ class ProcessWorker(Worker):
         return self._status.position
 
     def stack(self) -> str:
-        with suppress(OSError, ValueError, AttributeError):  # it has just ended
+        with suppress(OSError, ValueError):  # it has just ended
             if self._process and self._process.poll() is None:
                 return ask_for_stack(self._process.pid, self._status)
         return ""
 
     def cpu_seconds(self) -> float:
-        with suppress(psutil.Error):
-            if self._process:
-                return sum(psutil.Process(self._process.pid).cpu_times()[:2])
-        return 0
+        return self._status.cpu_milliseconds / 1000

@@ -23,7 +23,7 @@ from .verdict import lost_on_the_way
 
 # %% ../nbs/api/52_supervisor.ipynb #aeccc1f0
 STALL_SECONDS = 60.0  # without a batch, before a warning
-STUCK_SECONDS = 30.0  # in which a starting worker must use some CPU time
+STUCK_SECONDS = 60.0  # in which a starting worker must use some CPU time
 TRIES = 3  # for an item, or for starting a worker
 
 
@@ -190,8 +190,8 @@ class Supervisor:
             used, (since, before) = lane.worker.cpu_seconds(), self._activity.get(lane, (now, -1.0))
             if used > before + 0.3:
                 self._activity[lane] = (now, used)
-            limit = STUCK_SECONDS / 3 if self._strategy == "fork" else STUCK_SECONDS
-            if now - since > limit or now - lane.since > 20 * STUCK_SECONDS:
+            limit = STUCK_SECONDS / 6 if self._strategy == "fork" else STUCK_SECONDS
+            if now - since > limit or now - lane.since > 10 * STUCK_SECONDS:
                 stack = lane.worker.stack()
                 self.session.crew.dismiss([lane])
                 raise RuledOut(hung(self._strategy, "while it loaded the pipeline", stack))

@@ -31,7 +31,7 @@ try:
     for _ in range(50):
         for number, _ in enumerate(dl):
             if number == 5:
-                print(*(child.pid for child in psutil.Process().children() if "python" in child.name()), flush=True)
+                print(*(child.pid for child in psutil.Process().children()), flush=True)
 except KeyboardInterrupt:
     print("interrupted", flush=True)
 assert torch.cat(list(dl))[:, 0].tolist() == list(range(400))

@@ -1,0 +1,241 @@
+"""The measurements. Each yields tables: a title with the unit, and rows whose first is the baseline."""
+
+import gc
+import hashlib
+import multiprocessing
+import pickle
+import subprocess
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import contenders
+import numpy as np
+import pandas as pd
+import psutil
+import torch
+import workloads
+from fastai.collab import CollabDataLoaders
+from fastai.data.core import DataLoaders, TfmdDL
+from fastai.tabular.all import Categorify, TabularDataLoaders
+from fastai.vision.all import Learner, aug_transforms, get_image_files, resnet18
+from measure import Rows, first_batch_wait, interleaved, items_per_second, seconds, summary
+from torch import nn
+
+import winloaders
+from winloaders import WinDataLoaders, WinDL
+
+Tables = Iterator[tuple[str, Rows]]
+PROCESSES = ["spawn", "fork"] if sys.platform == "linux" else ["spawn"]
+
+
+def steady(given: Namespace, scratch: Path) -> Tables:
+    """Every contender on every workload, from the second epoch on."""
+    for name in given.workloads:
+        loader = workloads.ALL[name](given.photos, scratch).train
+        # Stock spawn only measures its imports, so once is enough.
+        skipped = {"stock spawn"} if name != "photos" else set()
+        chosen = [row for row in contenders.available() if row not in skipped and row in (given.rows or [row])]
+        loaders = {row: contenders.available()[row](loader, given.workers) for row in chosen}
+        for row in loaders.keys() - {"stock spawn", "stock serial again"}:
+            items_per_second(loaders[row])
+        trials = {row: partial(items_per_second, made) for row, made in loaders.items()}
+        yield f"{name}, items/s", interleaved(trials, given.repeats)
+
+
+def waits(given: Namespace, scratch: Path) -> Tables:
+    """The wait for the first batch."""
+    loader = workloads.photos(given.photos, scratch).train
+
+    def cold(strategy: str) -> float:
+        winloaders.shutdown()
+        return first_batch_wait(WinDL.from_dl(loader, strategy=strategy, num_workers=given.workers))
+
+    trials = {"stock serial": partial(first_batch_wait, loader), **{name: partial(cold, name) for name in PROCESSES}}
+    yield "first batch of a cold start, s", interleaved(trials, 3 * given.repeats)
+
+    files = list(get_image_files(given.photos))
+    loader = workloads.images((files * 12_500)[:12_500]).train
+    loaders = {"stock serial": loader, **{name: contenders.ours(name, loader, given.workers) for name in PROCESSES}}
+
+    def later(made: Any) -> float:
+        time.sleep(0.3)  # the workers drop the batches that they were making
+        return first_batch_wait(made)
+
+    for made in loaders.values():
+        list(islice(made, 4))
+    trials = {name: partial(later, made) for name, made in loaders.items()}
+    yield "first batch of a later epoch of 10,000 photos, s", interleaved(trials, 3 * given.repeats)
+
+
+def _fit(dls: DataLoaders, model: nn.Module, epochs: int) -> float:
+    learn = Learner(dls, model, loss_func=nn.CrossEntropyLoss())
+    if dls.device.type == "cuda":
+        learn.to_fp16()
+    with learn.no_bar(), learn.no_logging():
+        return seconds(partial(learn.fit, epochs))
+
+
+def _with_workers(dls: DataLoaders, method: str, count: int) -> DataLoaders:
+    multiprocessing.set_start_method(method, force=True)
+    loaders = [loader.new() for loader in dls.loaders]
+    for loader in loaders:
+        loader.fake_l.num_workers = count
+    return DataLoaders(*loaders, device=dls.device)
+
+
+def fit(given: Namespace, scratch: Path) -> Tables:
+    """Five short epochs with validation and a tiny model, from a cold start."""
+    dls = workloads.photos(given.photos, scratch)
+
+    def run(make: Any) -> float:
+        winloaders.shutdown()
+        return _fit(make(), nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, dls.c)), epochs=5)
+
+    makers = {"stock spawn": partial(_with_workers, dls, "spawn", given.workers), "stock serial": lambda: dls}
+    makers["spawn"] = partial(WinDataLoaders.from_dls, dls, strategy="spawn", num_workers=given.workers)
+    yield (
+        "five epochs from a cold start, s",
+        interleaved({n: partial(run, m) for n, m in makers.items()}, given.repeats),
+    )
+
+
+def tables(given: Namespace, scratch: Path) -> Tables:
+    """Tabular and collaborative loaders."""
+    draws = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {name: draws.integers(100, size=10_000) for name in ("user", "item")} | {"y": draws.random(10_000)}
+    )
+    for name, dls in {
+        "tabular": TabularDataLoaders.from_df(
+            frame, procs=[Categorify], cat_names=["user"], cont_names=["item"], y_names="y"
+        ),
+        "collaborative": CollabDataLoaders.from_df(frame),
+    }.items():
+        loaders = {"stock serial": dls.train, "auto": WinDataLoaders.from_dls(dls).train}
+        yield (
+            f"{name}, items/s",
+            interleaved({n: partial(items_per_second, dl) for n, dl in loaders.items()}, 3 * given.repeats),
+        )
+
+
+def _memory(kind: str) -> dict[int, float]:
+    """Of each child process, in MiB."""
+    workers = [child for child in psutil.Process().children() if "resource_tracker" not in " ".join(child.cmdline())]
+    return {child.pid: getattr(child.memory_full_info(), kind) / 2**20 for child in workers}
+
+
+def _path_length(path: str) -> tuple[int, int]:
+    return len(hashlib.sha256(path.encode() * 200).digest()), 0
+
+
+def scale(given: Namespace, scratch: Path) -> Tables:
+    """Ten times the items."""
+    lists = {count: [f"photos/class/{number:07}.jpg" for number in range(count)] for count in (100_000, 1_000_000)}
+    loaders, memory = {}, {}
+    winloaders.shutdown()
+    for count, items in lists.items():
+        stock = TfmdDL(items, bs=256, shuffle=True, after_item=_path_length, num_workers=0)
+        items_per_second(loaders.setdefault(f"{count:,} items", contenders.ours("spawn", stock, given.workers)))
+        memory[f"{count:,} items"] = summary(list(_memory("uss").values()))
+    yield (
+        "spawn as the list grows, items/s",
+        interleaved({n: partial(items_per_second, dl) for n, dl in loaders.items()}, given.repeats),
+    )
+    memory["the longer list itself"] = summary([sum(map(sys.getsizeof, [items, *items])) / 2**20])
+    yield "a worker's own memory as the list grows, MiB", memory
+
+
+def memory(given: Namespace, scratch: Path) -> Tables:
+    """What workers add."""
+    rows = {}
+    for name in ("stock spawn", "spawn"):
+        winloaders.shutdown()
+        loader = contenders.available()[name](workloads.photos(given.photos, scratch).train, given.workers)
+        rows[name] = summary([list(_memory("uss").values()) for _ in islice(loader, 5)][-1])
+        gc.collect()
+    yield "a worker's own memory, MiB", rows
+
+    def used() -> float:
+        return (psutil.virtual_memory().total - psutil.virtual_memory().available) / 2**20
+
+    rows = {"the array": summary([2048])}
+    for name, ones in ("numpy", np.ones), ("torch", partial(torch.ones, dtype=torch.float64)):
+        winloaders.shutdown()
+        gc.collect()
+        dataset = workloads.Computed(partial(_row_sum, ones((2048, 2**17))), 2048)
+        before, loader = used(), contenders.ours("spawn", TfmdDL(dataset, num_workers=0), given.workers)
+        items_per_second(loader), items_per_second(loader)
+        rows[f"spawn, {name}"] = summary([used() - before])
+        del dataset, loader
+    yield "added by all workers for a 2 GiB array, MiB", rows
+
+
+def _row_sum(table: Any, index: int) -> float:
+    return float(table[index].sum())
+
+
+def naming(given: Namespace, scratch: Path) -> Tables:
+    """Finding the object that can't be pickled, at the end of a million items."""
+    for kind, make in (
+        ("paths", lambda n: Path(f"photos/{n}.jpg")),
+        ("records", lambda n: {"id": n, "file": f"{n}.jpg"}),
+    ):
+        items = [make(number) for number in range(1_000_000)]
+        loader = WinDL([*items, {"core": hashlib.md5()}], after_item=str, strategy="spawn", num_workers=1)
+
+        def name(loader: WinDL = loader) -> None:
+            assert "dataset[1000000]['core']" in loader.plan.reason
+
+        trials = {"pickle.dumps": partial(seconds, partial(pickle.dumps, items)), "the plan": partial(seconds, name)}
+        yield f"naming the object at fault among a million {kind}, s", interleaved(trials, given.repeats)
+
+
+def imports(given: Namespace, scratch: Path) -> Tables:
+    """`from winloaders import *` beside each of fastai's star imports."""
+    for application in ("vision", "text", "tabular"):
+        lines = ["from time import perf_counter as _now", "_began = _now()"]
+        for module in (f"fastai.{application}.all", "winloaders"):
+            lines += [f"from {module} import *", "print(_now() - _began)"]
+        command = [sys.executable, "-W", "ignore", "-c", "\n".join(lines)]
+        runs = [
+            subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+            for _ in range(given.repeats)
+        ]
+        alone, both = (summary(list(map(float, column))) for column in zip(*runs))
+        yield f"importing fastai.{application}.all, s", {"alone": alone, "with winloaders": both}
+
+
+class _ReadyMade:
+    def __init__(self, loader: Any) -> None:
+        plain = loader.new(after_batch=[], device=torch.device("cpu"))
+        self.loader, self.batches = loader, list(islice(plain, 8))
+
+    def __call__(self, samples: Any) -> Iterator[Any]:
+        return (self.batches[number % len(self.batches)] for number in range(len(self.loader)))
+
+
+def gpu(given: Namespace, scratch: Path) -> Tables:
+    """A ResNet-18 epoch with `aug_transforms` and mixed precision. Without a GPU, a few batches as a smoke test."""
+    device, cores = ("cuda" if torch.cuda.is_available() else "cpu"), psutil.cpu_count() or 1
+    count, size = (8000, 64) if device == "cuda" else (16, 4)
+    files = (list(get_image_files(given.photos)) * count)[:count]
+    dls = workloads.images(files, valid_pct=1 / count, bs=size, batch_tfms=aug_transforms(), device=device)
+    model, ours = resnet18(num_classes=dls.c), WinDataLoaders.from_dls(dls, strategy="spawn")
+    ours.start_workers()
+    makers: dict[str, Any] = {"stock serial": lambda: dls, "spawn": lambda: ours}
+    for workers in sorted({min(cores, n) for n in (4, 8, 12, 16)}) if sys.platform == "linux" else ():
+        makers[f"stock fork, {workers}"] = partial(_with_workers, dls, "fork", workers)
+    ready = DataLoaders(dls.train.new(create_batches=_ReadyMade(dls.train)), dls.valid, device=dls.device)
+    makers["ready-made batches"] = lambda: ready
+    _fit(ours, model, epochs=1)
+    trials = {name: lambda make=make: _fit(make(), model, epochs=1) for name, make in makers.items()}
+    yield f"a ResNet-18 epoch of {count} photos on {device}, s", interleaved(trials, given.repeats)
+
+
+ALL = {suite.__name__: suite for suite in (steady, waits, fit, tables, scale, memory, naming, imports, gpu)}

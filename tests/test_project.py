@@ -1,0 +1,107 @@
+"""The package as a whole: its notebooks, its layers, its imports and its commands."""
+
+import ast
+import json
+import os
+import re
+import subprocess
+import sysconfig
+from configparser import ConfigParser
+from pathlib import Path
+
+import pytest
+from support import ROOT, run_python
+
+import winloaders
+from winloaders import cli, diagnosis, versions
+
+
+@pytest.mark.timeout(900)
+def test_the_notebooks_pass_under_nbdevs_older_command():
+    command = [Path(sysconfig.get_path("scripts"), "nbdev_test"), "--n_workers", "2"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace", timeout=880)
+    assert result.returncode == 0 and "Success." in result.stdout, result.stdout + result.stderr
+
+
+def test_the_copies_of_each_version_agree():
+    parser = ConfigParser()
+    parser.read(ROOT / "settings.ini")
+    settings = parser["DEFAULT"]
+    assert settings["version"] == winloaders.__version__
+    assert f'requires-python = ">={settings["min_python"]}"' in (ROOT / "pyproject.toml").read_text()
+    assert versions.SUPPORTED["Python"][0] == settings["min_python"]
+    for name in ("torch", "fastai"):
+        assert "{}>={},<{}".format(name, *versions.SUPPORTED[name]) in settings["requirements"].split()
+
+
+def test_imports_point_down_and_the_engine_knows_no_fastai():
+    notebooks = sorted((ROOT / "nbs" / "api").glob("*.ipynb"))
+    order = [re.search(r"default_exp (\w+)", notebook.read_text(encoding="utf-8"))[1] for notebook in notebooks]
+    for place, module in enumerate(order):
+        for node in ast.walk(ast.parse((ROOT / "winloaders" / f"{module}.py").read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                names = [node.module] if node.module else [alias.name for alias in node.names]
+                assert set(names) <= {*order[:place], "__version__"}, module
+            elif isinstance(node, ast.ImportFrom) and place <= order.index("torch_loader"):
+                assert not node.module.startswith("fast"), module
+
+
+def test_importing_shadows_patches_and_starts_nothing():
+    code = """
+import sys, threading, random, psutil, winloaders
+assert 'torch' not in sys.modules
+from winloaders import WinTorchDL, register, per_worker
+assert 'fastai' not in sys.modules
+theirs, ours = {}, {}
+for name in 'vision.all', 'text.all', 'tabular.all', 'collab':
+    exec(f'from fastai.{name} import *', theirs)
+def state(): return dict(vars(theirs['DataLoader'])), random.random, random.getstate(), threading.active_count()
+before = state()
+exec('from winloaders import *', ours)
+assert theirs.keys() & ours.keys() == {'__builtins__'} and len(ours) == 17
+assert state() == before and not psutil.Process().children()
+"""
+    assert run_python("-c", code).stdout == ""
+
+
+def test_an_unsupported_version_gets_a_clear_message(tmp_path):
+    (tmp_path / "fastai-2.7.19.dist-info").mkdir()
+    (tmp_path / "fastai-2.7.19.dist-info" / "METADATA").write_text("Name: fastai\nVersion: 2.7.19\n")
+    imported = run_python("-c", "from winloaders import *", cwd=tmp_path, check=False)
+    examined = run_python("-m", "winloaders", cwd=tmp_path, check=False)
+    for text in imported.stderr, examined.stdout:
+        assert 'not 2.7.19. Run: pip install "fastai>=' in text
+    assert examined.returncode == 1
+
+
+@pytest.mark.core
+def test_the_doctor_tries_each_strategy(capsys):
+    assert cli.main(["doctor", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert {"serial", "threads", "spawn"} <= {name for name, trial in report["trials"].items() if trial["ok"]}
+    assert "Loading works." in repr(diagnosis.Report(report)) and report["plan"]["num_workers"] >= 1
+
+
+def test_the_doctor_fails_when_workers_cant_start(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os\nif os.getenv('CUDA_VISIBLE_DEVICES') == '-1': os._exit(7)")
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path), "WINLOADERS_STRATEGY": "spawn"}
+    result = run_python("-m", "winloaders", "doctor", env=environment, check=False)
+    assert result.returncode == 1 and "exit code 7" in result.stdout and "Loading is broken" in result.stdout
+
+
+def test_the_demo_trains_and_compares(capsys):
+    assert cli.main(["demo", "--epochs", "1", "--strategy", "threads"]) == 0
+    assert re.search(r"(?s)accuracy.*train: threads.*num_workers=0: +\d+ items/s", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("problem, said", [("missing", "not a folder"), ("empty", "at least 10"), ("corrupt", "0.jpg")])
+def test_the_demo_says_what_is_wrong_with_a_folder(problem, said, tmp_path, capsys):
+    (tmp_path / "empty").mkdir()
+    for number in range(12):
+        (folder := tmp_path / "corrupt" / str(number)).mkdir(parents=True)
+        (folder / "0.jpg").write_text("not a photo")
+    assert cli.main(["demo", str(tmp_path / problem)]) == 1 and said in capsys.readouterr().err
+
+
+def test_a_short_chaos_run():
+    assert "12 faults" in run_python(ROOT / "benchmarks" / "chaos.py", "--faults", 12, "--seed", 1).stdout
