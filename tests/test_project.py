@@ -18,7 +18,7 @@ from winloaders import cli, diagnosis, versions
 
 @pytest.mark.timeout(900)
 def test_the_notebooks_pass_under_nbdevs_older_command():
-    command = [Path(sysconfig.get_path("scripts"), "nbdev_test"), "--n_workers", "2"]
+    command = [Path(sysconfig.get_path("scripts"), "nbdev_test"), "--n-workers", "2"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace", timeout=880)
     assert result.returncode == 0 and "Success." in result.stdout, result.stdout + result.stderr
 

@@ -9,11 +9,13 @@ __all__ = ['IDLE_SECONDS', 'Worker', 'WorkerDied', 'Answered', 'Lost', 'Session'
 import atexit
 import itertools
 import os
+import signal
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -203,8 +205,10 @@ class Lane:
 
     def _run(self, session: Session, request: Any) -> None:
         outcome = self.worker.run(session, request)
-        self.session = self.request = None  # before anyone can see the answer
-        session.events.put(Answered(request, outcome, self.slot))
+        with self.crew.changed:
+            self.session = self.request = None
+            if not self.leaving:  # or else the request is back in its queue
+                session.events.put(Answered(request, outcome, self.slot))
 
     def _load(self, session: Session) -> None:
         failure = self.worker.load(session)
@@ -215,6 +219,23 @@ class Lane:
         session.events.put(Answered(None, failure, self.slot))
 
 # %% ../nbs/api/37_crew.ipynb #4b9bcec6
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    "Hold Ctrl-C back meanwhile: it could leave a worker without an owner."
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
+
+# %% ../nbs/api/37_crew.ipynb #5a12994b
 class Crew:
     "Workers of one kind, each in a numbered slot."
 
@@ -233,19 +254,21 @@ class Crew:
             ended = [self.lanes.pop(slot) for slot, lane in list(self.lanes.items()) if lane.finished]
             for owner, lost in (lane.loss for lane in ended if lane.loss):
                 (session if owner is None or owner.closed_at else owner).events.put(lost)
-            if any(lane.loss for lane in ended):
-                return
-            # All are hired before any lane starts, so that a fork copies as few threads as can be.
             slots = [slot for slot in range(session.size) if slot not in self.lanes]
-            hired = []
-            try:
-                for slot in slots:
-                    hired.append(Lane(self, slot, self._hire()))
-            except (OSError, MemoryError) as error:
-                session.events.put(Lost(error, "A worker", slots[len(hired)], starting=True))
-            finally:
-                for lane in hired:
-                    self._start(lane, session)
+            if slots and not any(lane.loss for lane in ended):
+                with _uninterrupted():
+                    self._fill(slots, session)
+
+    def _fill(self, slots: list[int], session: Session) -> None:
+        hired: list[Lane] = []
+        try:  # all are hired before any lane starts, so that a fork copies as few threads as can be
+            for slot in slots:
+                hired.append(Lane(self, slot, self._hire()))
+        except (OSError, MemoryError) as error:
+            session.events.put(Lost(error, "A worker", slots[len(hired)], starting=True))
+        finally:
+            for lane in hired:
+                self._start(lane, session)
 
     def _start(self, lane: Lane, session: Session) -> None:
         try:

@@ -53,8 +53,8 @@ class Executor:
 class _Pool:
     def __init__(self) -> None:
         self.crew, self._reloads, self._count = Crew(ProcessWorker), Reloads(), 0
-        # A loader's last parcel keeps its long lists and its arrays' blocks alive for its next epoch.
-        self.parcels: weakref.WeakKeyDictionary[object, Parcel] = weakref.WeakKeyDictionary()
+        # Each loader's long lists and its arrays' blocks, for its next epoch.
+        self.kept: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
 
     def refresh(self) -> None:
         if (count := self._reloads.count()) != self._count:
@@ -75,7 +75,7 @@ def spawned_workers() -> int:
 def shutdown() -> None:
     "Stop all workers and free their shared memory. Loaders start new ones when they next need them."
     dismiss_all()
-    _pool.parcels.clear()
+    _pool.kept.clear()
 
 
 class Spawned(Executor):
@@ -88,7 +88,7 @@ class Spawned(Executor):
     def open(self, size: int) -> Iterator[Session]:
         _pool.refresh()
         self._parcel.seal()
-        _pool.parcels[self._owner] = self._parcel
+        _pool.kept[self._owner] = self._parcel.lists, self._parcel.blocks
         session = Session(_pool.crew, Cargo(self._context, Table(self._parcel.table), self._parcel), size)
         try:
             yield session

@@ -132,7 +132,7 @@ class LoaderJob(Job):
 
     def patches(self, reached: Iterable[type]) -> list[tuple[type, str]]:
         "From `@patch` and `@ToTensor`, on the classes in the job and on those of items."
-        items = [torch.Tensor, *loaded_types("PIL.Image.Image", "pathlib.Path", "fastcore.basics.fastuple")]
+        items: list[Any] = [torch.Tensor, *loaded_types("PIL.Image.Image", "pathlib.Path", "fastcore.basics.fastuple")]
         for cls in items:
             items += cls.__subclasses__()
         ours = [cls for cls in reached if str(cls.__module__).startswith("fast") or issubclass(cls, Transform)]

@@ -132,7 +132,6 @@ class _Forked:
 def fork(theirs: Channel, status: Status, inherited: Inherited) -> Process:
     "Start a copy of this process, which serves `inherited` and never returns to the user's code."
     parent, on_main_thread = os.getpid(), threading.current_thread() is threading.main_thread()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         with fork_lock, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # a deadlock shows in the check
@@ -151,4 +150,3 @@ def fork(theirs: Channel, status: Status, inherited: Inherited) -> Process:
     finally:
         if os.getpid() != parent:
             os._exit(1)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

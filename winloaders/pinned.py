@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from .check import failed_alone
+from .check import FailedAlone
 from .epoch import Epoch
 from .errors import RuledOut, WorkerError
 from .failures import Failure
@@ -73,7 +73,7 @@ def _take_turns(epoch: Epoch, supervisor: Supervisor) -> Iterator[Any]:
         if isinstance(outcome, Failure):
             raise outcome.exception()
         if not isinstance(outcome, Made):
-            raise RuledOut(failed_alone("spawn", outcome))
+            raise FailedAlone("spawn", outcome)
         if not outcome.stopped:
             yield outcome.value
         elif request.slot in active:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from .backlog import assemble
-from .check import Check, failed_alone, watch_generators
+from .check import Check, FailedAlone, watch_generators
 from .epoch import Epoch, Results
 from .errors import RuledOut
 from .executors import Executor
@@ -20,10 +20,6 @@ from .jobs import Made, Task
 from .supervisor import Crashed, Moved, Supervisor
 
 # %% ../nbs/api/57_scheduler.ipynb #6456251f
-class _Retry(RuledOut):
-    "A worker failed at the next task. That only counts against it if the main process doesn't."
-
-
 class Scheduler:
     "Delivers one epoch."
 
@@ -56,7 +52,7 @@ class Scheduler:
                 ladder.patient = True  # the main process must never meet that item
                 raise
             except RuledOut as ruled_out:
-                cause, retry = ruled_out.cause, isinstance(ruled_out, _Retry)
+                cause, retry = ruled_out.cause, isinstance(ruled_out, FailedAlone) and ruled_out.retry
             # Outside the handler, so that the user's exception comes with its own traceback alone.
             retried = [epoch.make_here()] if retry else []
             ladder.rule_out(cause)
@@ -100,21 +96,23 @@ class Scheduler:
 
     def _stream(self, supervisor: Supervisor, strategy: str) -> Results:
         backlog, session = self._backlog, supervisor.session
-        if self._epoch.job.plain_collation and (head := backlog.peek(1)):
-            self._share_out(head[0], session.size)
+        self._share_out(backlog.peek(1), session.size)
         while backlog.peek(1):
-            window = backlog.peek(self._epoch.job.prefetch * session.size + 1)
+            ahead = self._epoch.job.prefetch * session.size + 1
+            if not backlog.exhausted and len(coming := backlog.peek(ahead + 2)) > ahead and backlog.exhausted:
+                self._share_out(coming[-1:], session.size)
+            window = backlog.peek(ahead)
             supervisor.want(window)
             outcome = supervisor.outcome(window[0], self._ladder.options.timeout)
             if not isinstance(outcome, Made):
-                raise _Retry(failed_alone(strategy, outcome))
+                raise FailedAlone(strategy, outcome, retry=True)
             yield self._counted(backlog.pop(), outcome)
 
-    def _share_out(self, task: Task, workers: int) -> None:
-        "Let several workers make one batch, where the others would wait."
-        parts = min(workers, 4, len(task.indices) // 4)
-        if parts > 1:
-            self._backlog.split(task, [len(task.indices) // parts] * (parts - 1))
+    def _share_out(self, tasks: list[Task], workers: int) -> None:
+        "Let several workers make one batch: the first, which is waited for, and the last, while others would idle."
+        for task in tasks if self._epoch.job.plain_collation else ():
+            if (parts := min(workers, 4, len(task.indices) // 4)) > 1:
+                self._backlog.split(task, [len(task.indices) // parts] * (parts - 1))
 
     def _counted(self, task: Task, made: Made) -> tuple[Task, Made]:
         self._seconds, self._items = self._seconds + made.seconds, self._items + len(task.indices)

@@ -149,8 +149,8 @@ class Supervisor:
             if starts[lost.slot] >= TRIES:
                 del starts[lost.slot]
                 self._shrink(lost.slot, f"it ended with {lost.error}")
-            if lost.starting:
-                return
+            if lost.starting and (starts.get(lost.slot) != 1 or "signal" not in str(lost.error)):
+                return  # the plan, or the fallback's warning, will tell
         if lost.request in self._wanted and lost.request not in self._outcomes:
             self._replay(lost)
         if self._deaths[lost.request, lost.position] <= 1:
