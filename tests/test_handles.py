@@ -101,6 +101,7 @@ def hdf5_dataset(path, own):
 
 def lmdb_environment(path, own):
     lmdb = pytest.importorskip("lmdb", exc_type=ImportError)
+    path = path.with_name("records")  # on Windows, lmdb takes only ASCII names
     with lmdb.open(str(path), map_size=2**20) as environment, environment.begin(write=True) as transaction:
         for index in range(64):
             transaction.put(b"%d" % index, b"%d" % (7 * index))

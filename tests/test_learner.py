@@ -116,7 +116,6 @@ def test_torch_loaders_are_converted_too(way, witness):
     assert isinstance(learn.dls.train, WinTorchDL) == (way == "from_dls") and witness.confirm("threads")
 
 
-@pytest.mark.core
 def test_an_export_opens_without_this_package(files, tmp_path):
     block = vision.DataBlock(
         (vision.ImageBlock, vision.CategoryBlock),

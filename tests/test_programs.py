@@ -110,7 +110,7 @@ def test_workers_end_with_a_killed_parent_even_if_they_are_stuck(strategy):
 @pytest.mark.parametrize(
     "host, plans",
     [
-        pytest.param("embedded", ["spawn"], marks=pytest.mark.core),
+        ("embedded", ["spawn"]),
         ("frozen", ["threads", "spawn"]),
         ("daemon", ["spawn"]),
         ("no_console", ["spawn"]),

@@ -74,7 +74,6 @@ def test_an_unsupported_version_gets_a_clear_message(tmp_path):
     assert examined.returncode == 1
 
 
-@pytest.mark.core
 def test_the_doctor_tries_each_strategy(capsys):
     assert cli.main(["doctor", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

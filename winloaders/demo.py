@@ -73,8 +73,10 @@ def run_demo(folder: Path | None, epochs: int, **options: Any) -> None:
         dls.start_workers()
         layers = [nn.AvgPool2d(4), ConvLayer(3, 16, stride=2), ConvLayer(16, 32, stride=2), nn.AdaptiveAvgPool2d(1)]
         learn = Learner(dls, nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, dls.c)), metrics=accuracy)
-        with learn.no_bar():
+        with learn.no_bar(), learn.no_logging():
             learn.fit_one_cycle(epochs, 1e-2)
+        for epoch, (_, loss, correct) in enumerate(learn.recorder.values, 1):
+            print(f"Epoch {epoch}: validation loss {loss:.3f}, accuracy {correct:.0%}", flush=True)
         rounds = [(_speed(stock.train), _speed(dls.train)) for _ in range(3)]
     serial, ours = (statistics.median(speeds) for speeds in zip(*rounds))
     print(f"\nPlan\n{dls.explain_workers()}\n\nLoading speed")

@@ -12,8 +12,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import torch
-
 from .ambient import Reloads
 from .checkpoint import Checkpoint
 from .copying import Copies
@@ -22,7 +20,7 @@ from .errors import Cause, RuledOut
 from .jobs import Job
 from .processes import Cargo, ProcessWorker
 from .running import Context, sharing_lock
-from .seeding import GLOBAL_GENERATORS, get_state, preserved
+from .seeding import GLOBAL_GENERATORS, get_state, preserved, users_torch_threads
 from .shipping import Parcel
 from .survey import Survey
 from .threads import ThreadWorker
@@ -130,7 +128,7 @@ class Threaded(Executor):
 
     @contextmanager
     def open(self, size: int) -> Iterator[Session]:
-        crew = Crew(partial(ThreadWorker, self._copies, self._context, torch.get_num_threads()))
+        crew = Crew(partial(ThreadWorker, self._copies, self._context, users_torch_threads()))
         try:
             if self._copies.unsafe:
                 sharing_lock.holders.add(crew)

@@ -12,22 +12,23 @@ import threading
 import types
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from fastai.data.core import TfmdDL
 from fastai.data.load import DataLoader, _FakeLoader
+from fastai.data.transforms import IntToFloatTensor, Normalize
 from fastcore.basics import chunked
 
 from . import engine
 from .engine import Explanation
-from .fastai_job import LoaderJob, stock_class
+from .fastai_job import LoaderJob, overrides, stock_class
 from .handles import loaded_types
 from .ladder import Ladder
 from .options import Options, resolve, shows_options, take_options
 from .planning import WorkerPlan
-from .seeding import epoch_seed
+from .seeding import epoch_seed, one_torch_thread
 from .torch_loader import convert_torch
 
 # %% ../nbs/api/63_loaders.ipynb #457d29a3
@@ -48,7 +49,23 @@ def _working_part(loader: Any) -> Any:
     "`DistributedDL` only picks the indices, and leaves the work to the loader inside it."
     return loader.dl if isinstance(loader, loaded_types("fastai.distributed.DistributedDL")) else loader
 
-# %% ../nbs/api/63_loaders.ipynb #a5712d2c
+# %% ../nbs/api/63_loaders.ipynb #92524631
+def _spare_cores(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        plan = loader._ladder.plan
+        crowded = plan is not None and plan.num_workers >= torch.get_num_threads()
+        steps = getattr(loader.after_batch, "fs", None)
+        exact = steps and all(type(step) in (IntToFloatTensor, Normalize) for step in steps)
+        with one_torch_thread() if crowded and exact else nullcontext():
+            batch = next(batches, _END)
+        if batch is _END:
+            return
+        yield batch
+
+
+_END = object()
+
+# %% ../nbs/api/63_loaders.ipynb #7be98970
 class EngineMixin:
     "Makes a fastai loader load through the engine."
 
@@ -79,6 +96,10 @@ class EngineMixin:
     def explain_workers(self) -> Explanation:
         "The plan, in words."
         return Explanation.of({"loader": self.plan})
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = super().__iter__()  # type: ignore[misc]
+        return batches if overrides(self, "__iter__") else _spare_cores(self, batches)
 
     def create_batches(self: Any, samps: Iterable[Any]) -> Iterator[Any]:
         loader = _working_part(self)
@@ -125,7 +146,7 @@ class EngineMixin:
         made._attach(Ladder(self._ladder.options, self._ladder), self.fake_l)
         return made
 
-# %% ../nbs/api/63_loaders.ipynb #92524631
+# %% ../nbs/api/63_loaders.ipynb #e7a9acd0
 class WinDL(EngineMixin, TfmdDL):
     "A `TfmdDL` that loads in parallel on every OS."
 
@@ -150,7 +171,7 @@ class WinDL(EngineMixin, TfmdDL):
         "A copy of any fastai or torch loader that keeps its behaviour, and loads through the engine."
         return convert(dl, options)
 
-# %% ../nbs/api/63_loaders.ipynb #e7a9acd0
+# %% ../nbs/api/63_loaders.ipynb #74e2f519
 _converted: "weakref.WeakValueDictionary[type, type]" = weakref.WeakValueDictionary({TfmdDL: WinDL})
 
 

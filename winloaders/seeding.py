@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['GENERATOR_TYPES', 'GLOBAL_GENERATORS', 'this_thread', 'default_generators', 'get_state', 'set_state', 'preserved',
-           'Seeder', 'epoch_seed', 'one_torch_thread']
+           'Seeder', 'epoch_seed', 'one_torch_thread', 'users_torch_threads']
 
 # %% ../nbs/api/02_seeding.ipynb #7b7494e3
 import os
@@ -107,11 +107,18 @@ def epoch_seed(base: object) -> int:
 @contextmanager
 def one_torch_thread() -> Iterator[None]:
     "Run torch's operators on the calling thread alone."
-    count = torch.get_num_threads()
+    if (count := torch.get_num_threads()) == 1:
+        yield
+        return
     try:
-        if count > 1:
-            torch.set_num_threads(1)
+        this_thread.torch_threads = count
+        torch.set_num_threads(1)
         yield
     finally:
-        if count > 1:
-            torch.set_num_threads(count)
+        torch.set_num_threads(count)
+        vars(this_thread).pop("torch_threads", None)
+
+
+def users_torch_threads() -> int:
+    "torch's thread count as the user has it, also inside `one_torch_thread`."
+    return getattr(this_thread, "torch_threads", torch.get_num_threads())

@@ -78,8 +78,9 @@ def judge(evidence: Evidence, strategy: str, describe: Callable[[Key], str], sha
         return None
     (kind, part), key = next(iter(wrong.items()))
     where = f"{describe(key)}{f', part {part}' if part else ''}"
-    ordered = repeat.keys() | evidence.first.differences(evidence.backwards).keys()
-    if (kind, part) in ordered and (kind, part) not in elsewhere:
+    # State shows as a repeat that differs, or as a forward pass that agrees where the backward one didn't.
+    ordered = (kind, part) in repeat or (kind, part) not in evidence.main.differences(evidence.first)
+    if ordered and (kind, part) not in elsewhere:
         what, fix = "Each item depends on the items before it.", "To use workers, make each item from its index alone."
         return Cause(ALL_WORKERS, what, fix, detail=f"Made in another order, {where} came out differently.")
     ours, theirs = (
