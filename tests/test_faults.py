@@ -1,6 +1,7 @@
 """Workers that die, hang or raise, and epochs that end early or overlap."""
 
 import faulthandler
+import gc
 import os
 import re
 import socket
@@ -275,6 +276,21 @@ def test_what_a_worker_prints_or_warns_shows_once(strategy, capsys):
     with pytest.warns(DeprecationWarning, match="odd size"):
         list(loader(make, strategy))
     assert sorted(capsys.readouterr().out.splitlines()) == sorted(f"item {index}" for index in ALL)
+
+
+@posix_only
+@pytest.mark.parametrize("strategy", WORKERS)
+def test_epochs_leave_no_descriptors_for_the_garbage_collector(strategy):
+    dl = loader(lambda index: torch.full([9000], index), strategy)
+    list(dl)
+    gc.disable()
+    try:
+        before = psutil.Process().num_fds()
+        for _ in range(8):
+            list(dl)
+        assert eventually(lambda: psutil.Process().num_fds() <= before)
+    finally:
+        gc.enable()
 
 
 def test_a_default_socket_timeout_doesnt_break_the_pipe():

@@ -422,6 +422,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'winloaders.lifeline': { 'winloaders.lifeline.Status': ('api/lifeline.html#status', 'winloaders/lifeline.py'),
                                      'winloaders.lifeline.Status.__init__': ('api/lifeline.html#status.__init__', 'winloaders/lifeline.py'),
                                      'winloaders.lifeline.Status._number': ('api/lifeline.html#status._number', 'winloaders/lifeline.py'),
+                                     'winloaders.lifeline.Status.close': ('api/lifeline.html#status.close', 'winloaders/lifeline.py'),
                                      'winloaders.lifeline.Status.create': ('api/lifeline.html#status.create', 'winloaders/lifeline.py'),
                                      'winloaders.lifeline.Status.length': ('api/lifeline.html#status.length', 'winloaders/lifeline.py'),
                                      'winloaders.lifeline.Status.stack': ('api/lifeline.html#status.stack', 'winloaders/lifeline.py'),

@@ -83,12 +83,13 @@ def _unsafe_in(shared: Survey, job: Job) -> list[Any]:
     return [part for part in found if not issubclass(type(part), safe)]
 
 
+_KNOWN_INNARDS = {"builtins", "weakref", "_abc", "typing", "functools", "numpy", "pandas", "pyarrow", "plum", "torch"}
+
+
 def opaque_in(survey: Survey, job: Job) -> Iterator[Any]:
     "Native objects that can't be pickled, so that nothing is known of their state."
     for kind, group in survey.groups.items():
-        if kind.__module__ in ("builtins", "weakref", "_abc", "typing") or issubclass(kind, (*_CODE, *_safe_types())):
-            continue
-        if kind.__module__.partition(".")[0] in ("pandas", "pyarrow", "plum", "torch", "numpy", "functools"):
+        if str(kind.__module__).partition(".")[0] in _KNOWN_INNARDS or issubclass(kind, (*_CODE, *_safe_types())):
             continue
         pickler = JobPickler(io.BytesIO(), job)
         try:

@@ -28,7 +28,11 @@ class Status:
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
-        self._numbers = memoryview(mmap.mmap(file.fileno(), self.SIZE)).cast("q")
+        self._numbers: Any = memoryview(mmap.mmap(file.fileno(), self.SIZE)).cast("q")
+
+    def close(self) -> None:
+        "Keep the last numbers, and let go of the mapping and its descriptor."
+        self._numbers = list(self._numbers)
 
     @classmethod
     def create(cls, file: IO[bytes]) -> "Status":

@@ -130,6 +130,7 @@ class ProcessWorker(Worker):
 
     def close(self) -> None:
         self._end()
+        self._status.close()
         self._resources.close()
         self._inbox = Inbox()
 

@@ -35,7 +35,7 @@ class Scheduler:
     def _results(self) -> Results:
         epoch, ladder = self._epoch, self._ladder
         ladder.notice(epoch.survey)
-        if self._backlog.peek(1) and not ladder.trusted and not ladder.condemned:
+        if self._backlog.peek(1) and not (ladder.serial or ladder.trusted or ladder.condemned):
             yield from watch_generators(epoch)
         while True:
             plan, executor = ladder.choose(epoch.job, epoch.survey, epoch.context)
