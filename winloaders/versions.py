@@ -12,7 +12,7 @@ from functools import cache
 from importlib import metadata
 
 # %% ../nbs/api/05_versions.ipynb #61bf4cb8
-SUPPORTED = {"Python": ("3.10", "3.14"), "torch": ("2.6", "3"), "fastai": ("2.8.11", "3")}  # from, and below
+SUPPORTED = {"Python": ("3.10", "3.14"), "torch": ("2.6", "3"), "fastai": ("2.8.12", "3")}  # from, and below
 
 
 def _numbers(version: str) -> tuple[int, ...]:

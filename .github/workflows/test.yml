@@ -18,7 +18,7 @@ jobs:
         include:
           - os: ubuntu-latest
             python: "3.11"
-            oldest: torch==2.6.0 fastai==2.8.11
+            oldest: torch==2.6.0 fastai==2.8.12
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     steps:
