@@ -15,7 +15,7 @@ from winloaders import WinDL, shutdown
 
 
 def make_loader(strategy: str) -> WinDL:
-    table, names = np.random.rand(300, 3000), [f"{number}.jpg" for number in range(300)]
+    table, names = np.random.rand(48, 3000), [f"{number}.jpg" for number in range(300)]
 
     class Rows:
         def __len__(self) -> int:
