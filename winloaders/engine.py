@@ -53,7 +53,7 @@ def start_workers(ladder: Ladder, job: Job) -> None:
         except RuledOut as ruled_out:
             ladder.rule_out(ruled_out.cause)
 
-# %% ../nbs/api/59_engine.ipynb #d80e4969
+# %% ../nbs/api/59_engine.ipynb #167184b5
 class Explanation(str):
     "The plans of some loaders: text in a terminal, a table in a notebook."
 

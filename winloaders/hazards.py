@@ -55,7 +55,7 @@ def causes_in(survey: Survey) -> list[Cause]:
         causes.append(Cause(frozenset({"fork"}), what, "Use strategy='auto' or 'spawn'.", expected=True))
     return causes
 
-# %% ../nbs/api/17_hazards.ipynb #36def4e4
+# %% ../nbs/api/17_hazards.ipynb #83c09bbc
 def shape_of(survey: Survey) -> object:
     "A value that changes when a transform is added or any of the user's code is defined again."
     code = frozenset(getattr(part, "__code__", part) for part in survey.users_code())
@@ -68,7 +68,7 @@ def shape_of(survey: Survey) -> object:
     )
     return code, transforms, tuple(start_hooks)
 
-# %% ../nbs/api/17_hazards.ipynb #b74c0de6
+# %% ../nbs/api/17_hazards.ipynb #b58ebd98
 @contextmanager
 def watching(generators: list[Any]) -> Iterator[list[Any]]:
     "Collect those of `generators` that this thread resumes."

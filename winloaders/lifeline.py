@@ -56,7 +56,7 @@ class Status:
         ours = [place for place, frame in enumerate(frames) if "running.py" in frame and "winloaders" in frame]
         return "\n".join(reversed(frames[: ours[0]] if ours else frames))
 
-# %% ../nbs/api/31_lifeline.ipynb #4e2fa5f3
+# %% ../nbs/api/31_lifeline.ipynb #204a7d2d
 def watch_parent(parent: int, status: Status, parent_thread_lasts: bool) -> None:
     "In a worker: end when `parent` does, and write the stack on a crash or a request."
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -95,7 +95,7 @@ def ask_for_stack(worker: int, status: Status) -> str:
             break
     return status.stack(start)
 
-# %% ../nbs/api/31_lifeline.ipynb #204a7d2d
+# %% ../nbs/api/31_lifeline.ipynb #590b1439
 if sys.platform == "win32":
 
     @cache

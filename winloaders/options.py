@@ -48,7 +48,7 @@ def _invalid(name: str, value: object, source: str = "") -> ValueError:
     }
     return ValueError(f"{source or name}={value!r} is not valid. Use {valid[name]}.")
 
-# %% ../nbs/api/01_options.ipynb #a5e2884b
+# %% ../nbs/api/01_options.ipynb #2c126a35
 def resolve(given: dict[str, Any], base: Options | None = None) -> Options:
     "The options `given`, over `base`, with the environment's in place of `'auto'` and `None`."
     if unknown := given.keys() - {field.name for field in fields(Options)}:
@@ -69,7 +69,7 @@ def take_options(keywords: dict[str, Any]) -> dict[str, Any]:
     "Remove our options from `keywords`, and return them."
     return {field.name: keywords.pop(field.name) for field in fields(Options) if field.name in keywords}
 
-# %% ../nbs/api/01_options.ipynb #52c20d2a
+# %% ../nbs/api/01_options.ipynb #53dd1c23
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

@@ -57,7 +57,7 @@ def is_users(code: FunctionType | type) -> bool:
     heap_type = code.__flags__ & (1 << 9)
     return bool(heap_type) and is_users_module(getattr(code, "__module__", "builtins"))
 
-# %% ../nbs/api/12_origins.ipynb #219a4c15
+# %% ../nbs/api/12_origins.ipynb #f28b2f7a
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType, *operations: str) -> tuple[str, ...]:
     "The names that `code`, or a function inside it, applies one of the bytecode `operations` to."
@@ -77,7 +77,7 @@ def attributes_in(code: CodeType) -> tuple[str, ...]:
     "The attributes that `code` reads, of whatever object."
     return names_in(code, "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 
-# %% ../nbs/api/12_origins.ipynb #8778eb26
+# %% ../nbs/api/12_origins.ipynb #d8673a98
 def users_modules() -> dict[str, ModuleType]:
     "The user's imported modules, without the main script."
     main = sys.modules.get("__main__")

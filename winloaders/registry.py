@@ -126,7 +126,7 @@ def register(
         return Registered(code)  # type: ignore[return-value]
     return code
 
-# %% ../nbs/api/13_registry.ipynb #ae8ecdf0
+# %% ../nbs/api/13_registry.ipynb #f9637085
 _living: "weakref.WeakSet[_Built]" = weakref.WeakSet()
 _kept: dict[str, "_Built"] = {}
 
@@ -202,7 +202,7 @@ class PerWorker:
     def __exit__(self, *error: object) -> Any:
         return self._get().__exit__(*error)
 
-# %% ../nbs/api/13_registry.ipynb #f9637085
+# %% ../nbs/api/13_registry.ipynb #07cd6be5
 def per_worker(factory: Callable[[], Any]) -> Any:
     "Stand in for `factory()`, which is built on first use, once in each process or thread."
     if not callable(factory):
@@ -221,7 +221,7 @@ def keep_built(keys: set[str]) -> None:
     _kept.clear()
     _kept.update(wanted)
 
-# %% ../nbs/api/13_registry.ipynb #c607974f
+# %% ../nbs/api/13_registry.ipynb #4fad5575
 start_hooks: dict[str, Callable[[], object]] = {}  # by a key that a worker remembers having run
 
 

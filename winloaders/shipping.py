@@ -219,7 +219,7 @@ def _unpicklable(survey: Survey, culprit: object, error: Exception, root: str) -
     fix = f"To use processes, build it in each worker: {survey.variable(culprit)} = per_worker(lambda: ...)"
     return Cause(frozenset({"spawn"}), f"{name} {problem}.", fix, detail=detail)
 
-# %% ../nbs/api/21_shipping.ipynb #5ced94bb
+# %% ../nbs/api/21_shipping.ipynb #9cdac252
 class Unpacker:
     "Opens parcels in a worker, and keeps what lasts from one job to the next."
 
