@@ -169,9 +169,12 @@ def memory(given: Namespace, scratch: Path) -> Tables:
         winloaders.shutdown()
         gc.collect()
         dataset = workloads.Computed(partial(_row_sum, ones((2048, 2**17))), 2048)
-        before, loader = used(), contenders.ours("spawn", TfmdDL(dataset, num_workers=0), given.workers)
+        before = used()
+        contenders.ours("spawn", TfmdDL(workloads.Computed(abs, 64), num_workers=0), given.workers)
+        idle, loader = used(), contenders.ours("spawn", TfmdDL(dataset, num_workers=0), given.workers)
         items_per_second(loader), items_per_second(loader)
-        rows[f"spawn, {name}"] = summary([used() - before])
+        rows[f"spawn, {name}"] = summary([used() - idle])
+        rows[f"spawn, {name}, with imports"] = summary([used() - before])
         del dataset, loader
     yield "added by all workers for a 2 GiB array, MiB", rows
 

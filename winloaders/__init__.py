@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/75_init.ipynb #107d2e5e
+# %% ../nbs/api/75_init.ipynb #ddb77c2c
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from winloaders.switch import enable as enable
     from winloaders.torch_loader import WinTorchDL
 
-# %% ../nbs/api/75_init.ipynb #ddb77c2c
+# %% ../nbs/api/75_init.ipynb #31ea339c
 __version__ = "0.1.0"
 __all__ = [
     "WinDL",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Block', 'as_bytes', 'room_for', 'slots']
 
-# %% ../nbs/api/20_blocks.ipynb #0452bc39
+# %% ../nbs/api/20_blocks.ipynb #c631b5fb
 import mmap
 import os
 import sys
@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-# %% ../nbs/api/20_blocks.ipynb #c631b5fb
+# %% ../nbs/api/20_blocks.ipynb #0e66ee4c
 _HEADER = 64  # bytes that hold the block's name; also the alignment of what follows
 
 
@@ -71,7 +71,7 @@ def _reserve(size: int) -> int:
             file.flush()
         return os.dup(file.fileno())
 
-# %% ../nbs/api/20_blocks.ipynb #6c22310a
+# %% ../nbs/api/20_blocks.ipynb #7f97a55d
 def as_bytes(buffer: Any) -> np.ndarray:
     "The memory of a `PickleBuffer`, as an array."
     return np.frombuffer(buffer.raw(), np.uint8)

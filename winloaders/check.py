@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAMPLE_SECONDS', 'PATIENCE_SECONDS', 'sample_of', 'watch_generators', 'FailedAlone', 'Check']
 
-# %% ../nbs/api/56_check.ipynb #36ee3333
+# %% ../nbs/api/56_check.ipynb #e5058a61
 import time
 import types
 from dataclasses import replace
@@ -22,7 +22,7 @@ from .supervisor import Crashed, Stalled, Supervisor, hung
 from .verdict import Evidence, Key, Prints, Trial, judge, lost_on_the_way
 from .worker import Unsendable
 
-# %% ../nbs/api/56_check.ipynb #e5058a61
+# %% ../nbs/api/56_check.ipynb #230cb5f1
 SAMPLE_SECONDS = 1.0  # after which the main process makes no more items for the check
 PATIENCE_SECONDS = {"fork": 5.0, "spawn": 20.0, "threads": 20.0}  # for one item of a trial
 
@@ -55,7 +55,7 @@ def watch_generators(epoch: Epoch) -> Results:
         if resumed:
             return
 
-# %% ../nbs/api/56_check.ipynb #230cb5f1
+# %% ../nbs/api/56_check.ipynb #2b4b2dd2
 class FailedAlone(RuledOut):
     "A worker gave `outcome` in place of a batch. That only counts against it if the main process does better."
 
@@ -68,7 +68,7 @@ class FailedAlone(RuledOut):
             cause = Cause(PROCESSES, "A batch can't be sent back from a worker process.", fix, detail=outcome.problem)
         super().__init__(cause)
 
-# %% ../nbs/api/56_check.ipynb #2b4b2dd2
+# %% ../nbs/api/56_check.ipynb #2811cd90
 class Check:
     "Compares the workers of `supervisor` with the main process."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['opaque_in', 'unrebuildable', 'Copies']
 
-# %% ../nbs/api/22_copying.ipynb #b2a6bfaa
+# %% ../nbs/api/22_copying.ipynb #73e6ad24
 import copy
 import inspect
 import io
@@ -29,7 +29,7 @@ from .registry import PerWorker, Registered, reducers
 from .shipping import LONG_LIST
 from .survey import Survey
 
-# %% ../nbs/api/22_copying.ipynb #73e6ad24
+# %% ../nbs/api/22_copying.ipynb #c3805991
 _LARGE_ARRAY = 2**20
 _CODE = (type, types.ModuleType, types.CodeType, Registered, PerWorker)
 
@@ -68,7 +68,7 @@ class _Copier(JobPickler):
                 )
         return issubclass(kind, self._always)
 
-# %% ../nbs/api/22_copying.ipynb #2a509b84
+# %% ../nbs/api/22_copying.ipynb #8497f0b4
 def _keeps_a_draw(kind: type) -> bool:
     "Does calling an instance of `kind` change it?"
     call = inspect.getattr_static(kind, "__call__", None)
@@ -111,7 +111,7 @@ def unrebuildable(survey: Survey) -> list[Any]:
                 found += group
     return found
 
-# %% ../nbs/api/22_copying.ipynb #8497f0b4
+# %% ../nbs/api/22_copying.ipynb #6101bf9f
 class Copies:
     "Makes a copy of a job for each thread. Raises `RuledOut` if it can't."
 

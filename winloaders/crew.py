@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IDLE_SECONDS', 'Worker', 'WorkerDied', 'Answered', 'Lost', 'Session', 'Lane', 'Crew', 'dismiss_all']
 
-# %% ../nbs/api/37_crew.ipynb #3b3a61f9
+# %% ../nbs/api/37_crew.ipynb #517b8e41
 import atexit
 import itertools
 import os
@@ -23,7 +23,7 @@ from typing import Any
 
 from .failures import Failure
 
-# %% ../nbs/api/37_crew.ipynb #517b8e41
+# %% ../nbs/api/37_crew.ipynb #ea2318b7
 class Worker:
     "A process or a thread, as its lane sees it. The first five methods run on the lane, the rest on any thread."
 
@@ -79,7 +79,7 @@ class Lost:
     request: Any = None
     position: int = -1
 
-# %% ../nbs/api/37_crew.ipynb #ea2318b7
+# %% ../nbs/api/37_crew.ipynb #9feec60a
 class Session:
     "One job on a crew's first `size` workers."
 
@@ -133,7 +133,7 @@ class Session:
                     lane.worker.cancel(self)
             self.crew.changed.notify_all()
 
-# %% ../nbs/api/37_crew.ipynb #9feec60a
+# %% ../nbs/api/37_crew.ipynb #4b9bcec6
 IDLE_SECONDS = 300.0  # after which a worker leaves; the next epoch starts another
 
 
@@ -218,7 +218,7 @@ class Lane:
             self.session = None
         session.events.put(Answered(None, failure, self.slot))
 
-# %% ../nbs/api/37_crew.ipynb #4b9bcec6
+# %% ../nbs/api/37_crew.ipynb #5a12994b
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
     "Hold Ctrl-C back meanwhile: it could leave a worker without an owner."
@@ -235,7 +235,7 @@ def _uninterrupted() -> Iterator[None]:
         if held:
             handler(*held[0])
 
-# %% ../nbs/api/37_crew.ipynb #5a12994b
+# %% ../nbs/api/37_crew.ipynb #7dcc9a54
 class Crew:
     "Workers of one kind, each in a numbered slot."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EXECUTORS', 'Executor', 'spawned_workers', 'shutdown', 'Spawned', 'Forked', 'Threaded']
 
-# %% ../nbs/api/40_executors.ipynb #6dc72112
+# %% ../nbs/api/40_executors.ipynb #d35b99c0
 import os
 import weakref
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ from .threads import ThreadWorker
 from .transport import Table
 from .worker import Inherited
 
-# %% ../nbs/api/40_executors.ipynb #d35b99c0
+# %% ../nbs/api/40_executors.ipynb #2a39f657
 class Executor:
     "A job, ready for workers of one kind."
 
@@ -47,7 +47,7 @@ class Executor:
         "Keep what the workers do meanwhile from changing the user's objects."
         yield
 
-# %% ../nbs/api/40_executors.ipynb #c63b9b23
+# %% ../nbs/api/40_executors.ipynb #24e4082a
 class _Pool:
     def __init__(self) -> None:
         self.crew, self._reloads, self._count = Crew(ProcessWorker), Reloads(), 0
@@ -93,7 +93,7 @@ class Spawned(Executor):
         finally:
             session.close()
 
-# %% ../nbs/api/40_executors.ipynb #4cbf7170
+# %% ../nbs/api/40_executors.ipynb #9362d296
 @contextmanager
 def _own_session(crew: Crew, cargo: object, size: int) -> Iterator[Session]:
     session = Session(crew, cargo, size)

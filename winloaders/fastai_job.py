@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stock_class', 'overrides', 'LoaderJob']
 
-# %% ../nbs/api/61_fastai_job.ipynb #e9a07e5d
+# %% ../nbs/api/61_fastai_job.ipynb #3bb1dc47
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,7 +24,7 @@ from .pickling import set_variables
 from .survey import variables_of
 from .torch_loader import in_memory
 
-# %% ../nbs/api/61_fastai_job.ipynb #50503b03
+# %% ../nbs/api/61_fastai_job.ipynb #f598143b
 _MAIN_ONLY = {"after_batch", "before_iter", "after_iter", "get_idxs", "shuffle_fn", "sample", "fake_l", "it"}
 
 
@@ -57,7 +57,7 @@ def _loader_view(loader: DataLoader) -> dict[str, Any]:
 def _implementations(function: Function) -> list[Any]:
     return [entry[0] for entry in (*function._resolved, *function._pending)]
 
-# %% ../nbs/api/61_fastai_job.ipynb #f598143b
+# %% ../nbs/api/61_fastai_job.ipynb #9e92ce3b
 def overrides(loader: DataLoader, name: str) -> bool:
     "Does `loader` have another `name` than fastai's base class, leaving our mixin aside?"
     if name in vars(loader):
@@ -70,7 +70,7 @@ def _does_nothing(loader: DataLoader, name: str) -> bool:
     hook = vars(loader).get(name)
     return not hook.fs if type(hook) is Pipeline else not overrides(loader, name)
 
-# %% ../nbs/api/61_fastai_job.ipynb #9e92ce3b
+# %% ../nbs/api/61_fastai_job.ipynb #9a2c56e5
 class LoaderJob(Job):
     "The work of a fastai loader."
 

@@ -6,7 +6,7 @@
 __all__ = ['opened', 'LOCK_REDUCERS', 'NotReopenable', 'mapped_root', 'reduce_mapped', 'loaded_types', 'handle_reducers',
            'is_open']
 
-# %% ../nbs/api/14_handles.ipynb #8a967492
+# %% ../nbs/api/14_handles.ipynb #c8e2167a
 import io
 import mmap
 import os
@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-# %% ../nbs/api/14_handles.ipynb #c8e2167a
+# %% ../nbs/api/14_handles.ipynb #cf83525c
 class NotReopenable(Exception):
     "The handle can't be opened a second time. The message completes a sentence about it."
 
@@ -44,7 +44,7 @@ def _path_of(file: Any) -> str:
                 return os.fsdecode(path)
     raise NotReopenable("is a file that its name no longer leads to")
 
-# %% ../nbs/api/14_handles.ipynb #382420cb
+# %% ../nbs/api/14_handles.ipynb #5dd8a97b
 def _reduce_file(file: Any) -> Any:
     for name in ("stdout", "stderr"):
         if file is getattr(sys, name) or file is getattr(sys, f"__{name}__"):
@@ -108,7 +108,7 @@ def _reduce_archive(archive: Any) -> Any:
         raise NotReopenable("is open for writing")
     return NotImplemented
 
-# %% ../nbs/api/14_handles.ipynb #7facfb96
+# %% ../nbs/api/14_handles.ipynb #6484ac8c
 def _reduce_sqlite(connection: Any) -> Any:
     try:
         cursor = connection.cursor()
@@ -145,7 +145,7 @@ def _open_cursor(connection: Any, row_factory: Any) -> Any:
     cursor.row_factory = row_factory
     return cursor
 
-# %% ../nbs/api/14_handles.ipynb #6484ac8c
+# %% ../nbs/api/14_handles.ipynb #c537817a
 def _reduce_hdf5(node: Any) -> Any:
     if not node.id.valid:
         return _closed_file, (None,)
@@ -181,7 +181,7 @@ def _open_lmdb(path: str, keywords: dict[str, Any]) -> Any:
         environment = _environments[path] = lmdb.open(path, readonly=True, create=False, max_dbs=128, **keywords)
     return environment
 
-# %% ../nbs/api/14_handles.ipynb #dc6c33dc
+# %% ../nbs/api/14_handles.ipynb #92ad1067
 def mapped_root(array: Any) -> Any:
     "The `numpy.memmap` of a named file that `array` is a view of, or `None`."
     while isinstance(array.base, np.ndarray):
@@ -205,7 +205,7 @@ def _open_mapped(kind: type, path: str, writeable: bool, layout: tuple[Any, ...]
         vars(array).update(vars(whole), offset=start)
     return array
 
-# %% ../nbs/api/14_handles.ipynb #8e431ab3
+# %% ../nbs/api/14_handles.ipynb #e7691ffd
 def _fresh(factory: Callable[[], Any]) -> Callable[[Any], Any]:
     return lambda _: (factory, ())
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SKIPPED', 'Job', 'Task', 'Made', 'describe_item']
 
-# %% ../nbs/api/15_jobs.ipynb #02ef0487
+# %% ../nbs/api/15_jobs.ipynb #20b05811
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-# %% ../nbs/api/15_jobs.ipynb #20b05811
+# %% ../nbs/api/15_jobs.ipynb #2ef60521
 SKIPPED: Any = object()  # from `Job.make_item`, for an item to leave out
 
 
@@ -77,7 +77,7 @@ class Job:
         "Make this copy of the job run the stage `name` under `lock`."
         raise NotImplementedError
 
-# %% ../nbs/api/15_jobs.ipynb #2ef60521
+# %% ../nbs/api/15_jobs.ipynb #6d31748f
 @dataclass(frozen=True, eq=False)
 class Task:
     "Consecutive items of one batch."
@@ -98,7 +98,7 @@ class Made:
     stopped: bool = False  # the pipeline raised `StopIteration`
     seconds: float = 0
 
-# %% ../nbs/api/15_jobs.ipynb #ef89b9ef
+# %% ../nbs/api/15_jobs.ipynb #2f61ef6a
 def describe_item(index: Any, dataset: Any) -> str:
     "Like `item 7 (photos/rose.jpg)`. It runs none of the dataset's transforms."
     with suppress(Exception):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Process', 'fill_standard_descriptors', 'describe_exit', 'spawn', 'fork']
 
-# %% ../nbs/api/36_launching.ipynb #11570b91
+# %% ../nbs/api/36_launching.ipynb #fd9108cd
 import os
 import signal
 import subprocess
@@ -24,7 +24,7 @@ from .lifeline import Status, watch_parent
 from .machine import interpreter
 from .worker import Inherited, serve
 
-# %% ../nbs/api/36_launching.ipynb #fd9108cd
+# %% ../nbs/api/36_launching.ipynb #676834f0
 class Process(Protocol):
     "The part of `subprocess.Popen` that a forked worker has too."
 
@@ -50,7 +50,7 @@ def describe_exit(code: int) -> str:
             return f"signal {signal.Signals(-code).name} ({-code})"
     return f"exit code {code}" + (f" ({code:#x})" if code > 255 else "")
 
-# %% ../nbs/api/36_launching.ipynb #24fead82
+# %% ../nbs/api/36_launching.ipynb #ab16ce3f
 _BOOT = """\
 import gc, os, sys, warnings
 sys.path[:] = os.environ.pop('_WINLOADERS_PATH').split(os.pathsep)
@@ -99,7 +99,7 @@ def spawn(theirs: Channel, status: Status) -> Process:
         lifeline.end_with_us(int(process._handle))  # type: ignore[attr-defined]
     return process
 
-# %% ../nbs/api/36_launching.ipynb #c258d991
+# %% ../nbs/api/36_launching.ipynb #4f004f9c
 class _Forked:
     def __init__(self, pid: int) -> None:
         self.pid, self._reaping = pid, threading.Lock()

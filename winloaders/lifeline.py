@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Status', 'watch_parent', 'ask_for_stack']
 
-# %% ../nbs/api/31_lifeline.ipynb #b16cddd0
+# %% ../nbs/api/31_lifeline.ipynb #cf802aa4
 import ctypes
 import faulthandler
 import mmap
@@ -20,7 +20,7 @@ from typing import IO, Any
 
 import psutil
 
-# %% ../nbs/api/31_lifeline.ipynb #9cd0a44e
+# %% ../nbs/api/31_lifeline.ipynb #0c71776c
 class Status:
     "A worker's progress, which outlives the worker."
 
@@ -56,7 +56,7 @@ class Status:
         ours = [place for place, frame in enumerate(frames) if "running.py" in frame and "winloaders" in frame]
         return "\n".join(reversed(frames[: ours[0]] if ours else frames))
 
-# %% ../nbs/api/31_lifeline.ipynb #204a7d2d
+# %% ../nbs/api/31_lifeline.ipynb #590b1439
 def watch_parent(parent: int, status: Status, parent_thread_lasts: bool) -> None:
     "In a worker: end when `parent` does, and write the stack on a crash or a request."
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -95,7 +95,7 @@ def ask_for_stack(worker: int, status: Status) -> str:
             break
     return status.stack(start)
 
-# %% ../nbs/api/31_lifeline.ipynb #590b1439
+# %% ../nbs/api/31_lifeline.ipynb #ca14644b
 if sys.platform == "win32":
 
     @cache

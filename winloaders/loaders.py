@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['without_workers', 'EngineMixin', 'WinDL', 'ladder_for', 'convert', 'view_of']
 
-# %% ../nbs/api/63_loaders.ipynb #b39f8bbf
+# %% ../nbs/api/63_loaders.ipynb #457d29a3
 import copy
 import copyreg
 import threading
@@ -31,7 +31,7 @@ from .planning import WorkerPlan
 from .seeding import epoch_seed, one_torch_thread
 from .torch_loader import convert_torch
 
-# %% ../nbs/api/63_loaders.ipynb #457d29a3
+# %% ../nbs/api/63_loaders.ipynb #a5712d2c
 _inline = threading.local()
 
 
@@ -49,7 +49,7 @@ def _working_part(loader: Any) -> Any:
     "`DistributedDL` only picks the indices, and leaves the work to the loader inside it."
     return loader.dl if isinstance(loader, loaded_types("fastai.distributed.DistributedDL")) else loader
 
-# %% ../nbs/api/63_loaders.ipynb #92524631
+# %% ../nbs/api/63_loaders.ipynb #7be98970
 def _spare_cores(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     while True:
         plan = loader._ladder.plan
@@ -65,7 +65,7 @@ def _spare_cores(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
 
 _END = object()
 
-# %% ../nbs/api/63_loaders.ipynb #7be98970
+# %% ../nbs/api/63_loaders.ipynb #e7a9acd0
 class EngineMixin:
     "Makes a fastai loader load through the engine."
 
@@ -146,7 +146,7 @@ class EngineMixin:
         made._attach(Ladder(self._ladder.options, self._ladder), self.fake_l)
         return made
 
-# %% ../nbs/api/63_loaders.ipynb #e7a9acd0
+# %% ../nbs/api/63_loaders.ipynb #85a07521
 class WinDL(EngineMixin, TfmdDL):
     "A `TfmdDL` that loads in parallel on every OS."
 
@@ -171,7 +171,7 @@ class WinDL(EngineMixin, TfmdDL):
         "A copy of any fastai or torch loader that keeps its behaviour, and loads through the engine."
         return convert(dl, options)
 
-# %% ../nbs/api/63_loaders.ipynb #74e2f519
+# %% ../nbs/api/63_loaders.ipynb #e81b3c28
 _converted: "weakref.WeakValueDictionary[type, type]" = weakref.WeakValueDictionary({TfmdDL: WinDL})
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['module_variables', 'is_users_module', 'is_users', 'names_in', 'globals_in', 'attributes_in', 'users_modules']
 
-# %% ../nbs/api/12_origins.ipynb #331b8c16
+# %% ../nbs/api/12_origins.ipynb #814b0e7b
 import dis
 import os
 import site
@@ -15,7 +15,7 @@ from functools import cache, lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-# %% ../nbs/api/12_origins.ipynb #814b0e7b
+# %% ../nbs/api/12_origins.ipynb #831f5cdf
 _LIBRARIES = ("winloaders", "fastai", "fastcore", "fasttransform", "torch", "torchvision")  # even from a checkout
 
 
@@ -57,7 +57,7 @@ def is_users(code: FunctionType | type) -> bool:
     heap_type = code.__flags__ & (1 << 9)
     return bool(heap_type) and is_users_module(getattr(code, "__module__", "builtins"))
 
-# %% ../nbs/api/12_origins.ipynb #f28b2f7a
+# %% ../nbs/api/12_origins.ipynb #8778eb26
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType, *operations: str) -> tuple[str, ...]:
     "The names that `code`, or a function inside it, applies one of the bytecode `operations` to."
@@ -77,7 +77,7 @@ def attributes_in(code: CodeType) -> tuple[str, ...]:
     "The attributes that `code` reads, of whatever object."
     return names_in(code, "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 
-# %% ../nbs/api/12_origins.ipynb #d8673a98
+# %% ../nbs/api/12_origins.ipynb #c1cee18b
 def users_modules() -> dict[str, ModuleType]:
     "The user's imported modules, without the main script."
     main = sys.modules.get("__main__")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LARGE_BUFFER', 'reduce_tensor', 'set_variables', 'JobPickler', 'Unpickler']
 
-# %% ../nbs/api/18_pickling.ipynb #0ced325f
+# %% ../nbs/api/18_pickling.ipynb #9a438175
 import copyreg
 import functools
 import io
@@ -29,7 +29,7 @@ from .registry import reducers
 from .seeding import GLOBAL_GENERATORS
 from .survey import variables_of
 
-# %% ../nbs/api/18_pickling.ipynb #36c8d216
+# %% ../nbs/api/18_pickling.ipynb #0664d5df
 LARGE_BUFFER = 16 * 1024  # bytes, from which on a buffer is worth keeping out of the pickle
 
 
@@ -62,7 +62,7 @@ def set_variables(instance: object, variables: dict[str, Any]) -> None:
     "Restore attributes without asking the half-built `instance` for anything."
     variables_of(instance).update(variables)
 
-# %% ../nbs/api/18_pickling.ipynb #d4ceaa60
+# %% ../nbs/api/18_pickling.ipynb #275bd225
 def _reduce_array(array: Any) -> Any:
     if array.size and (root := mapped_root(array)) is not None:
         return reduce_mapped(array, root)
@@ -114,7 +114,7 @@ _REDUCERS: dict[type, Callable[[Any], Any]] = {
     types.CodeType: lambda code: (marshal.loads, (marshal.dumps(code),)),  # cloudpickle drops the file's name
 }
 
-# %% ../nbs/api/18_pickling.ipynb #275bd225
+# %% ../nbs/api/18_pickling.ipynb #2310f92d
 class JobPickler(cloudpickle.Pickler):
     "Cloudpickle, with our reducers, the job's and the user's. After a failure, `last` is the object at fault."
 

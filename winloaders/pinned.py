@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Fetch', 'pinned_batches']
 
-# %% ../nbs/api/58_pinned.ipynb #5181ccff
+# %% ../nbs/api/58_pinned.ipynb #3a20914b
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from .jobs import Made
 from .running import Runner
 from .supervisor import Supervisor
 
-# %% ../nbs/api/58_pinned.ipynb #3a20914b
+# %% ../nbs/api/58_pinned.ipynb #b3a1d80c
 @dataclass(frozen=True, eq=False)
 class Fetch:
     "Asks the worker in `slot` for its batch number `turn`. The job needs a `fetch(request)` that gives a `Made`."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Unpickler', 'load', 'loads', 'Pickler', 'dump', 'dumps']
 
-# %% ../nbs/api/69_portable.ipynb #090975af
+# %% ../nbs/api/69_portable.ipynb #37413da5
 import copy
 import io
 import os
@@ -18,7 +18,7 @@ import cloudpickle
 
 from .handles import loaded_types
 
-# %% ../nbs/api/69_portable.ipynb #37413da5
+# %% ../nbs/api/69_portable.ipynb #5a1a4b07
 Unpickler = pickle.Unpickler
 load = pickle.load
 loads = pickle.loads

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['own_generators']
 
-# %% ../nbs/api/03_routing.ipynb #6482cec3
+# %% ../nbs/api/03_routing.ipynb #88295403
 import os
 import random
 import threading
@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from .seeding import GLOBAL_GENERATORS, this_thread
 
-# %% ../nbs/api/03_routing.ipynb #88295403
+# %% ../nbs/api/03_routing.ipynb #cfc0ecc5
 class _Route:
     "Stands in for `owner.name`, and calls `method` of the thread's own generator if it has one."
 
@@ -56,7 +56,7 @@ def _make_routes() -> list[_Route]:
         routes += [_Route(owner, name, 2, name.replace("_rng", "")) for owner in (torch, torch.random)]
     return routes
 
-# %% ../nbs/api/03_routing.ipynb #cfc0ecc5
+# %% ../nbs/api/03_routing.ipynb #2bdcb31b
 class _Routes:
     "Keeps the routes in place for as long as a thread needs them."
 
@@ -86,7 +86,7 @@ _routes = _Routes()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(_routes, "lock", threading.RLock()))
 
-# %% ../nbs/api/03_routing.ipynb #9c4aea5c
+# %% ../nbs/api/03_routing.ipynb #608dd15e
 _TORCH_DRAWS = frozenset(
     {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal", "bernoulli"}
     | {"multinomial", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet", "uniform_", "normal_", "random_"}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scheduler']
 
-# %% ../nbs/api/57_scheduler.ipynb #2f0ffe3c
+# %% ../nbs/api/57_scheduler.ipynb #6456251f
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -19,7 +19,7 @@ from .executors import Executor
 from .jobs import Made, Task
 from .supervisor import Crashed, Moved, Supervisor
 
-# %% ../nbs/api/57_scheduler.ipynb #6456251f
+# %% ../nbs/api/57_scheduler.ipynb #8dc13879
 class Scheduler:
     "Delivers one epoch."
 

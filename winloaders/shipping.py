@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LONG_LIST', 'OWN_BLOCK', 'PackedList', 'packed_lists', 'Contents', 'Parcel', 'Unpacker']
 
-# %% ../nbs/api/21_shipping.ipynb #97280f43
+# %% ../nbs/api/21_shipping.ipynb #6eb56b0c
 import gc
 import io
 import pickle
@@ -36,7 +36,7 @@ from .pickling import LARGE_BUFFER, JobPickler, Unpickler
 from .registry import keep_built, per_worker_keys, start_hooks
 from .survey import Survey, is_atom
 
-# %% ../nbs/api/21_shipping.ipynb #b0bd3492
+# %% ../nbs/api/21_shipping.ipynb #d8e4c6aa
 LONG_LIST = 256
 _lists: "weakref.WeakValueDictionary[int, PackedList]" = weakref.WeakValueDictionary()
 
@@ -73,7 +73,7 @@ def packed_lists() -> list[PackedList]:
     "The lists that some loader may send again."
     return list(_lists.values())
 
-# %% ../nbs/api/21_shipping.ipynb #56dda659
+# %% ../nbs/api/21_shipping.ipynb #af2945db
 OWN_BLOCK = 2**24  # bytes, from which on an array gets a block to itself, which two loaders can then share
 _blocks: "weakref.WeakKeyDictionary[Block, list[int]]" = weakref.WeakKeyDictionary()
 
@@ -93,7 +93,7 @@ def _block_with(buffers: list[np.ndarray]) -> Block | None:
 def _same_bytes(first: np.ndarray, second: np.ndarray, step: int = 2**20) -> bool:
     return all(first[at : at + step].tobytes() == second[at : at + step].tobytes() for at in range(0, len(first), step))
 
-# %% ../nbs/api/21_shipping.ipynb #afad0f6e
+# %% ../nbs/api/21_shipping.ipynb #9b827355
 @dataclass
 class Contents:
     "What a worker is sent, beside the blocks and the lists that it lacks."
@@ -186,7 +186,7 @@ class Parcel:
             what = f"{self._survey.name(shared)} is in shared memory, and spawned workers would each get a copy."
             raise RuledOut(Cause(frozenset({"spawn"}), what, "If a copy will do, use tensor.clone() in its place."))
 
-# %% ../nbs/api/21_shipping.ipynb #9b827355
+# %% ../nbs/api/21_shipping.ipynb #d5f0aef0
 class _ListPickler(JobPickler):
     def __init__(self, file: io.BytesIO, job: Job, buffer_callback: Any, places: dict[int, int]) -> None:
         self._places = places
@@ -219,7 +219,7 @@ def _unpicklable(survey: Survey, culprit: object, error: Exception, root: str) -
     fix = f"To use processes, build it in each worker: {survey.variable(culprit)} = per_worker(lambda: ...)"
     return Cause(frozenset({"spawn"}), f"{name} {problem}.", fix, detail=detail)
 
-# %% ../nbs/api/21_shipping.ipynb #9cdac252
+# %% ../nbs/api/21_shipping.ipynb #501054fa
 class Unpacker:
     "Opens parcels in a worker, and keeps what lasts from one job to the next."
 

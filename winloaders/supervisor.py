@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STALL_SECONDS', 'STUCK_SECONDS', 'TRIES', 'Stalled', 'Crashed', 'Moved', 'Supervisor', 'hung']
 
-# %% ../nbs/api/52_supervisor.ipynb #2a03aa2f
+# %% ../nbs/api/52_supervisor.ipynb #aeccc1f0
 import os
 import time
 import warnings
@@ -21,7 +21,7 @@ from .jobs import Job
 from .processes import Abandoned
 from .verdict import lost_on_the_way
 
-# %% ../nbs/api/52_supervisor.ipynb #aeccc1f0
+# %% ../nbs/api/52_supervisor.ipynb #44c55057
 STALL_SECONDS = 60.0  # without a batch, before a warning
 STUCK_SECONDS = 60.0  # in which a starting worker must use some CPU time
 TRIES = 3  # for an item, or for starting a worker
@@ -38,7 +38,7 @@ class Crashed(WorkerError):
 class Moved(Exception):
     "The program has forked in the middle of an epoch, and its workers belong to the parent."
 
-# %% ../nbs/api/52_supervisor.ipynb #44c55057
+# %% ../nbs/api/52_supervisor.ipynb #61ce5e1c
 class Supervisor:
     "Gets answers from a session."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ATOMS', 'QUEUES', 'Edges', 'variables_of', 'Survey', 'is_atom']
 
-# %% ../nbs/api/16_survey.ipynb #382a3331
+# %% ../nbs/api/16_survey.ipynb #774d6efb
 import gc
 import inspect
 import io
@@ -32,7 +32,7 @@ from .origins import attributes_in, globals_in, is_users, is_users_module, modul
 from .registry import PerWorker
 from .seeding import GENERATOR_TYPES, GLOBAL_GENERATORS
 
-# %% ../nbs/api/16_survey.ipynb #774d6efb
+# %% ../nbs/api/16_survey.ipynb #fd9ddbec
 ATOMS = (str, bytes, int, float, complex, type(None), range, PurePath, np.number, np.bool_)
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _LEAVES = (
@@ -90,7 +90,7 @@ def _class_edges(cls: type) -> Edges:
     own = sorted(vars(cls).items()) if is_users(cls) else []
     return [*((f".{name}", value) for name, value in own), *(("", base) for base in cls.__bases__)]
 
-# %% ../nbs/api/16_survey.ipynb #fd9ddbec
+# %% ../nbs/api/16_survey.ipynb #dc600909
 class Survey:
     "The objects that `job` can reach, or that `roots` can."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tokenizer_with', 'tokenizing_on_workers']
 
-# %% ../nbs/api/62_tokenizing.ipynb #aca32c34
+# %% ../nbs/api/62_tokenizing.ipynb #435d8fca
 import sys
 import threading
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from .jobs import Job, describe_item
 from .ladder import Ladder
 from .options import Options
 
-# %% ../nbs/api/62_tokenizing.ipynb #435d8fca
+# %% ../nbs/api/62_tokenizing.ipynb #48020c2b
 _TEXTS_PER_TASK = 256
 
 

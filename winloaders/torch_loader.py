@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TorchJob', 'in_memory', 'PinnedJob', 'WinTorchDL', 'convert_torch']
 
-# %% ../nbs/api/60_torch_loader.ipynb #152f62df
+# %% ../nbs/api/60_torch_loader.ipynb #c20bfe05
 import copy
 import copyreg
 import inspect
@@ -40,7 +40,7 @@ from .pinned import Fetch, pinned_batches
 from .planning import WorkerPlan, plan_for
 from .seeding import GLOBAL_GENERATORS, epoch_seed, get_state, set_state
 
-# %% ../nbs/api/60_torch_loader.ipynb #c20bfe05
+# %% ../nbs/api/60_torch_loader.ipynb #822b6f2b
 def _fetches_batches(dataset: Any) -> bool:
     "Does `dataset` have a `__getitems__` that does more than call `__getitem__`?"
     while type(dataset) is Subset:
@@ -85,7 +85,7 @@ def in_memory(dataset: Any) -> bool:
         dataset = dataset.dataset
     return type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
 
-# %% ../nbs/api/60_torch_loader.ipynb #6e7061e4
+# %% ../nbs/api/60_torch_loader.ipynb #65988939
 class PinnedJob(TorchJob):
     "The work of a torch loader whose workers have state."
 
@@ -144,7 +144,7 @@ class PinnedJob(TorchJob):
         finally:
             _utils.worker._worker_info = info
 
-# %% ../nbs/api/60_torch_loader.ipynb #65988939
+# %% ../nbs/api/60_torch_loader.ipynb #985bff88
 class _Batches(Iterator[Any]):
     "Like torch's iterator, it has a length."
 
@@ -163,7 +163,7 @@ class _Batches(Iterator[Any]):
 def _fetch_here(job: PinnedJob, sampled: Iterator[Any]) -> Iterator[Any]:
     yield from map(job.fetcher().fetch, sampled)
 
-# %% ../nbs/api/60_torch_loader.ipynb #985bff88
+# %% ../nbs/api/60_torch_loader.ipynb #c7803455
 class WinTorchDL(DataLoader[Any]):
     "A torch `DataLoader` that loads in parallel on every OS."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Table', 'Packet', 'Outbox', 'Inbox']
 
-# %% ../nbs/api/33_transport.ipynb #e94158fc
+# %% ../nbs/api/33_transport.ipynb #e48c4574
 import copyreg
 import io
 import pickle
@@ -20,7 +20,7 @@ from .blocks import Block, as_bytes, room_for, slots
 from .pickling import LARGE_BUFFER, Unpickler, reduce_tensor
 from .registry import reducers
 
-# %% ../nbs/api/33_transport.ipynb #e48c4574
+# %% ../nbs/api/33_transport.ipynb #edf70d9a
 class Table:
     "The user's classes and functions, which both sides have and name by their place."
 
@@ -78,7 +78,7 @@ class _ReplyUnpickler(Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         return self._table.__getitem__ if name == _table_entry.__name__ else super().find_class(module, name)
 
-# %% ../nbs/api/33_transport.ipynb #edf70d9a
+# %% ../nbs/api/33_transport.ipynb #8d4b135b
 @dataclass
 class Packet:
     "A pickled reply. Its large buffers are in the sender's block, unless they are `loose`."

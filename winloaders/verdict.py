@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Key', 'Prints', 'Trial', 'Evidence', 'judge', 'lost_on_the_way']
 
-# %% ../nbs/api/51_verdict.ipynb #6e874b43
+# %% ../nbs/api/51_verdict.ipynb #0b39ee17
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from .fingerprints import Print, fingerprint
 from .jobs import Task
 from .running import Runner
 
-# %% ../nbs/api/51_verdict.ipynb #0b39ee17
+# %% ../nbs/api/51_verdict.ipynb #d0091121
 Key = tuple[str, int]  # `('item', position)` or `('batch', number)`
 
 
@@ -52,7 +52,7 @@ class Trial:
                 runner.make(task, prints.record, self.backwards)
         return passes
 
-# %% ../nbs/api/51_verdict.ipynb #d0091121
+# %% ../nbs/api/51_verdict.ipynb #149666c0
 @dataclass(frozen=True)
 class Evidence:
     "Five passes over the same items."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Inherited', 'Unsendable', 'serve']
 
-# %% ../nbs/api/35_worker.ipynb #01925b78
+# %% ../nbs/api/35_worker.ipynb #b504f5a7
 import gc
 import os
 import sys
@@ -30,7 +30,7 @@ from .shipping import Unpacker
 from .survey import Survey
 from .transport import Outbox, Table
 
-# %% ../nbs/api/35_worker.ipynb #b504f5a7
+# %% ../nbs/api/35_worker.ipynb #22139313
 @dataclass(frozen=True)
 class Inherited:
     "The job of a forked worker, which it has from its parent's memory."
@@ -54,7 +54,7 @@ class _Loaded:
     settings: list[Setting] = field(default_factory=list)
     cleanup: ExitStack = field(default_factory=ExitStack)
 
-# %% ../nbs/api/35_worker.ipynb #22139313
+# %% ../nbs/api/35_worker.ipynb #6a21db8a
 class _Server:
     def __init__(self, channel: Channel, status: Status, inherited: Inherited | None) -> None:
         self._channel, self._status, self._inherited = channel, status, inherited
@@ -131,7 +131,7 @@ class _Server:
             with self._sending:
                 self._channel.send(self._table.dumps(output))
 
-# %% ../nbs/api/35_worker.ipynb #6a21db8a
+# %% ../nbs/api/35_worker.ipynb #16b7e21c
 def serve(channel: Channel, status: Status, inherited: Inherited | None = None) -> NoReturn:
     "Answer requests until the pipe closes, and then end the process without running any exit handler."
     code = 1
