@@ -130,7 +130,7 @@ def _memory(kind: str) -> dict[int, float]:
     return {child.pid: getattr(child.memory_full_info(), kind) / 2**20 for child in workers}
 
 
-def _path_length(path: str) -> tuple[int, int]:
+def _path_length(path: str) -> tuple:  # fastai can't dispatch on `tuple[int, int]`
     return len(hashlib.sha256(path.encode() * 200).digest()), 0
 
 
