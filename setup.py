@@ -3,7 +3,7 @@
 from configparser import ConfigParser
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
 parser = ConfigParser()
@@ -25,7 +25,7 @@ setup(
         "Typing :: Typed",
         *(f"Programming Language :: Python :: 3.{minor}" for minor in range(oldest, newest + 1)),
     ],
-    packages=[settings["lib_name"]],
+    packages=find_packages(include=[settings["lib_name"], settings["lib_name"] + ".*"]),
     package_data={settings["lib_name"]: ["py.typed"]},
     install_requires=settings["requirements"].split(),
     extras_require={"dev": settings["dev_requirements"].split()},

@@ -18,7 +18,7 @@ from support import PROCESSES, STRATEGIES, WORKERS, Items, alive, children, even
 
 import winloaders
 from winloaders import WinTorchDL, WorkerError, WorkerFallbackWarning, crew, supervisor
-from winloaders.blocks import Block
+from winloaders.system.shared_memory import Block
 
 ALL = list(range(64))
 

@@ -9,9 +9,9 @@ from support import Items, values
 
 from winloaders import AutoWorkersCallback, WinDataLoaders, WinDL, WinImageDataLoaders, WinTorchDL
 from winloaders.errors import PROCESSES, Cause
-from winloaders.machine import Machine
 from winloaders.options import Options
 from winloaders.planning import Cost, plan_for
+from winloaders.system.machine import Machine
 
 WAYS_IN = [
     lambda **options: WinDL(range(8), **options),

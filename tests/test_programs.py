@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import pytest
 from support import PROCESSES, SCRIPTS, WINDOWS, WORKERS, alive, eventually, linux_only, posix_only, run_python
 
-from winloaders.machine import Machine
+from winloaders.system.machine import Machine
 
 SPAWN = "auto" if WINDOWS else "spawn"
 

@@ -13,7 +13,8 @@ import pytest
 from support import ROOT, run_python
 
 import winloaders
-from winloaders import cli, diagnosis, versions
+from winloaders import cli, diagnosis
+from winloaders.system import versions
 
 
 @pytest.mark.timeout(900)

@@ -75,7 +75,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'winloaders' has no attribute {name!r}")
     if name != "doctor":  # it reports such problems itself
         needed = ("torch", "fastai") if _HOMES[name] in _WITH_FASTAI else ("torch",)
-        import_module("winloaders.versions").require_supported(*needed)
+        import_module("winloaders.system.versions").require_supported(*needed)
     value = globals()[name] = getattr(import_module(f"winloaders.{_HOMES[name]}"), name)
     return value
 

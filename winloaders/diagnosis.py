@@ -19,10 +19,10 @@ from typing import Any
 
 import psutil
 
-from . import versions
-from .machine import Machine
 from .options import resolve
 from .planning import plan_for
+from .system import versions
+from .system.machine import Machine
 
 # %% ../nbs/api/71_diagnosis.ipynb #225e6980
 def _nvidia_cards() -> list[str]:
@@ -150,7 +150,7 @@ def doctor(timeout: float = 120) -> Report:
 
 def _examine(machine: Machine, timeout: float) -> dict[str, Any]:
     import_module("winloaders.loaders")  # so that no trial's time goes on it
-    from winloaders.blocks import Block
+    from winloaders.system.shared_memory import Block
 
     plan = plan_for(resolve({}), machine)[0]
     strategies = dict.fromkeys(

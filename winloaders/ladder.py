@@ -15,11 +15,11 @@ from .errors import ALL_WORKERS, Cause, RuledOut, WorkerError, WorkerFallbackWar
 from .executors import EXECUTORS, Executor, spawned_workers
 from .hazards import causes_in, shape_of
 from .jobs import Job
-from .machine import Machine
 from .options import Options
 from .planning import Cost, WorkerPlan, first_choice, plan_for
 from .running import Context
 from .survey import Survey
+from .system.machine import Machine
 
 # %% ../nbs/api/53_ladder.ipynb #1153bb96
 class Ladder:

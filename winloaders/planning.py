@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .errors import ALL_WORKERS, PROCESSES, Cause
-from .machine import Machine
 from .options import Options
+from .system.machine import Machine
 
 # %% ../nbs/api/11_planning.ipynb #0167e62f
 @dataclass(frozen=True)

@@ -12,18 +12,19 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from .blocks import Block
-from .channel import Channel
 from .crew import Session, Worker, WorkerDied
 from .failures import Failure
-from .launching import Process, describe_exit, fill_standard_descriptors, fork, spawn
-from .lifeline import Status, ask_for_stack
 from .running import Context
 from .shipping import Parcel, packed_lists
+from .system.channel import Channel
+from .system.launch import Process, describe_exit, fill_standard_descriptors, fork, spawn
+from .system.shared_memory import Block
+from .system.watchdog import Status, ask_for_stack
 from .transport import Inbox, Table
-from .worker import Inherited, Unsendable
+from .worker import Inherited, Unsendable, serve
 
 # %% ../nbs/api/38_processes.ipynb #196ae58e
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class ProcessWorker(Worker):
             resources.callback(self._channel.close)
             resources.callback(self._theirs.close)
             if inherited:
-                self._adopt(fork(self._theirs, self._status, inherited))
+                self._adopt(fork(self._theirs, self._status, partial(serve, inherited=inherited)))
             self._resources = resources.pop_all()
 
     def _adopt(self, process: Process) -> None:
@@ -67,7 +68,7 @@ class ProcessWorker(Worker):
 
     def start(self) -> None:
         if self._process is None:
-            self._adopt(spawn(self._theirs, self._status))
+            self._adopt(spawn(self._theirs, self._status, serve))
 
     def load(self, session: Session) -> Failure | None:
         cargo: Cargo = session.cargo

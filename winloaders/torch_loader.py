@@ -34,11 +34,11 @@ from .epoch import Epoch
 from .errors import WorkerError
 from .jobs import Job, Made, describe_item
 from .ladder import Ladder
-from .machine import Machine
 from .options import Options, resolve, shows_options
 from .pinned import Fetch, pinned_batches
 from .planning import WorkerPlan, plan_for
 from .seeding import GLOBAL_GENERATORS, epoch_seed, get_state, set_state
+from .system.machine import Machine
 
 # %% ../nbs/api/60_torch_loader.ipynb #822b6f2b
 def _fetches_batches(dataset: Any) -> bool:

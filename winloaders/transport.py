@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .blocks import Block, as_bytes, room_for, slots
 from .pickling import LARGE_BUFFER, Unpickler, reduce_tensor
 from .registry import reducers
+from .system.shared_memory import Block, as_bytes, room_for, slots
 
 # %% ../nbs/api/33_transport.ipynb #edf70d9a
 class Table:

@@ -26,10 +26,10 @@ from .errors import WorkerFallbackWarning
 from .fastai_job import LoaderJob, overrides
 from .jobs import Job
 from .loaders import convert
-from .machine import Machine
 from .options import Options
 from .seeding import GLOBAL_GENERATORS, one_torch_thread, preserved
 from .survey import Survey
+from .system.machine import Machine
 
 # %% ../nbs/api/64_tuning.ipynb #9da8bbf4
 class Timings(pd.DataFrame):

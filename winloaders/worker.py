@@ -18,16 +18,16 @@ from typing import Any, NoReturn
 import torch
 
 from .ambient import Setting, apply_settings
-from .blocks import Block
-from .channel import Channel
 from .failures import Failure
 from .jobs import Job
-from .lifeline import Status
 from .output import Warned, forward_output
 from .registry import start_hooks
 from .running import Context, Runner
 from .shipping import Unpacker
 from .survey import Survey
+from .system.channel import Channel
+from .system.shared_memory import Block
+from .system.watchdog import Status
 from .transport import Outbox, Table
 
 # %% ../nbs/api/35_worker.ipynb #22139313
