@@ -8,9 +8,9 @@ from fastai.data.core import TfmdDL
 from support import Items, values
 
 from winloaders import AutoWorkersCallback, WinDataLoaders, WinDL, WinImageDataLoaders, WinTorchDL
-from winloaders.errors import PROCESSES, Cause
-from winloaders.options import Options
-from winloaders.planning import Cost, plan_for
+from winloaders.planning.causes import PROCESSES, Cause
+from winloaders.planning.options import Options
+from winloaders.planning.plan import Cost, plan_for
 from winloaders.system.machine import Machine
 
 WAYS_IN = [

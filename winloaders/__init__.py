@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from winloaders.errors import WorkerError, WorkerFallbackWarning
     from winloaders.executors import shutdown as shutdown
     from winloaders.loaders import WinDL
-    from winloaders.planning import WorkerPlan
+    from winloaders.planning.plan import WorkerPlan
     from winloaders.registry import on_worker_start, per_worker, register
     from winloaders.switch import disable as disable
     from winloaders.switch import enable as enable

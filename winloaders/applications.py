@@ -18,7 +18,7 @@ from fastai.vision.data import ImageDataLoaders, SegmentationDataLoaders
 from fastcore.basics import using_attr
 
 from .dataloaders import WinDataLoaders, wraps_factories
-from .options import shows_options
+from .planning.options import shows_options
 
 _OPTION = "mode.chained_assignment"
 # Importing fastai.tabular makes pandas raise on chained assignment, which a vision script hasn't asked for.

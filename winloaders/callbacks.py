@@ -20,8 +20,8 @@ from fastcore.imports import noop
 
 from .ladder import Ladder
 from .loaders import EngineMixin, ladder_for, view_of
-from .options import resolve, shows_options
-from .planning import WorkerPlan
+from .planning.options import resolve, shows_options
+from .planning.plan import WorkerPlan
 from .torch_loader import WinTorchDL, convert_torch
 
 # %% ../nbs/api/67_callbacks.ipynb #b8db7740

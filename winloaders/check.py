@@ -12,14 +12,14 @@ from dataclasses import replace
 
 from .copying import opaque_in
 from .epoch import Epoch, Results
-from .errors import PROCESSES, Cause, RuledOut
 from .executors import EXECUTORS, Executor
 from .failures import Failure
 from .hazards import consumed, watching
 from .jobs import Task
-from .planning import Cost
-from .supervisor import Crashed, Stalled, Supervisor, hung
-from .verdict import Evidence, Key, Prints, Trial, judge, lost_on_the_way
+from .planning.causes import PROCESSES, Cause, RuledOut, hung, lost_on_the_way
+from .planning.plan import Cost
+from .supervisor import Crashed, Stalled, Supervisor
+from .verdict import Evidence, Key, Prints, Trial, judge
 from .worker import Unsendable
 
 # %% ../nbs/api/56_check.ipynb #230cb5f1

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from . import __version__
 from .errors import WorkerError
-from .options import STRATEGIES
+from .planning.options import STRATEGIES
 from .system.versions import require_supported
 
 # %% ../nbs/api/73_cli.ipynb #9a76386e

@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .errors import Cause, RuledOut
 from .handles import LOCK_REDUCERS, loaded_types, opened
 from .hazards import consumed, open_handles
 from .jobs import Job
 from .origins import is_users, names_in
 from .pickling import JobPickler, Unpickler
+from .planning.causes import Cause, RuledOut
 from .registry import PerWorker, Registered, reducers
 from .shipping import LONG_LIST
 from .survey import Survey

@@ -20,7 +20,7 @@ from fastai.data.load import DataLoader
 from .engine import Explanation
 from .fastai_job import stock_class
 from .loaders import EngineMixin, convert
-from .options import resolve, shows_options, take_options
+from .planning.options import resolve, shows_options, take_options
 from .tokenizing import tokenizing_on_workers
 from .torch_loader import WinTorchDL
 from .tuning import Timings, time_workers

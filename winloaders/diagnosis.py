@@ -19,8 +19,8 @@ from typing import Any
 
 import psutil
 
-from .options import resolve
-from .planning import plan_for
+from .planning.options import resolve
+from .planning.plan import plan_for
 from .system import versions
 from .system.machine import Machine
 

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from .epoch import Epoch
-from .errors import RuledOut
 from .jobs import Job
 from .ladder import Ladder
-from .planning import WorkerPlan
+from .planning.causes import RuledOut
+from .planning.plan import WorkerPlan
 from .scheduler import Scheduler
 
 # %% ../nbs/api/59_engine.ipynb #ef35a4ce

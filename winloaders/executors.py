@@ -16,8 +16,8 @@ from .ambient import Reloads
 from .checkpoint import Checkpoint
 from .copying import Copies
 from .crew import Crew, Session, dismiss_all
-from .errors import Cause, RuledOut
 from .jobs import Job
+from .planning.causes import Cause, RuledOut
 from .processes import Cargo, ProcessWorker
 from .running import Context, sharing_lock
 from .seeding import GLOBAL_GENERATORS, get_state, preserved, users_torch_threads

@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
-from .errors import ALL_WORKERS, PROCESSES, Cause
 from .handles import handle_reducers, is_open, loaded_types
 from .origins import is_users
+from .planning.causes import ALL_WORKERS, PROCESSES, Cause
 from .registry import start_hooks
 from .survey import QUEUES, Survey
 

@@ -11,12 +11,13 @@ import textwrap
 import warnings
 from dataclasses import replace
 
-from .errors import ALL_WORKERS, Cause, RuledOut, WorkerError, WorkerFallbackWarning, logger
+from .errors import WorkerError, WorkerFallbackWarning, logger
 from .executors import EXECUTORS, Executor, spawned_workers
 from .hazards import causes_in, shape_of
 from .jobs import Job
-from .options import Options
-from .planning import Cost, WorkerPlan, first_choice, plan_for
+from .planning.causes import ALL_WORKERS, Cause, RuledOut
+from .planning.options import Options
+from .planning.plan import Cost, WorkerPlan, first_choice, plan_for
 from .running import Context
 from .survey import Survey
 from .system.machine import Machine

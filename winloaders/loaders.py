@@ -26,8 +26,8 @@ from .engine import Explanation
 from .fastai_job import LoaderJob, overrides, stock_class
 from .handles import loaded_types
 from .ladder import Ladder
-from .options import Options, resolve, shows_options, take_options
-from .planning import WorkerPlan
+from .planning.options import Options, resolve, shows_options, take_options
+from .planning.plan import WorkerPlan
 from .seeding import epoch_seed, one_torch_thread
 from .torch_loader import convert_torch
 

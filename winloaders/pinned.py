@@ -14,9 +14,10 @@ from typing import Any
 
 from .check import FailedAlone
 from .epoch import Epoch
-from .errors import RuledOut, WorkerError
+from .errors import WorkerError
 from .failures import Failure
 from .jobs import Made
+from .planning.causes import RuledOut
 from .running import Runner
 from .supervisor import Supervisor
 

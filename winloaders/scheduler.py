@@ -14,9 +14,9 @@ from typing import Any
 from .backlog import assemble
 from .check import Check, FailedAlone, watch_generators
 from .epoch import Epoch, Results
-from .errors import RuledOut
 from .executors import Executor
 from .jobs import Made, Task
+from .planning.causes import RuledOut
 from .supervisor import Crashed, Moved, Supervisor
 
 # %% ../nbs/api/57_scheduler.ipynb #8dc13879

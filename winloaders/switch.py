@@ -19,7 +19,7 @@ from .applications import WinImageDataLoaders
 from .dataloaders import WinDataLoaders
 from .ladder import Ladder
 from .loaders import EngineMixin, ladder_for, view_of, without_workers
-from .options import resolve, shows_options
+from .planning.options import resolve, shows_options
 from .tokenizing import tokenizer_with
 
 # %% ../nbs/api/68_switch.ipynb #fa24ba73

@@ -16,7 +16,7 @@ from typing import Any
 from . import engine
 from .jobs import Job, describe_item
 from .ladder import Ladder
-from .options import Options
+from .planning.options import Options
 
 # %% ../nbs/api/62_tokenizing.ipynb #48020c2b
 _TEXTS_PER_TASK = 256

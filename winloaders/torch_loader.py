@@ -34,9 +34,9 @@ from .epoch import Epoch
 from .errors import WorkerError
 from .jobs import Job, Made, describe_item
 from .ladder import Ladder
-from .options import Options, resolve, shows_options
 from .pinned import Fetch, pinned_batches
-from .planning import WorkerPlan, plan_for
+from .planning.options import Options, resolve, shows_options
+from .planning.plan import WorkerPlan, plan_for
 from .seeding import GLOBAL_GENERATORS, epoch_seed, get_state, set_state
 from .system.machine import Machine
 

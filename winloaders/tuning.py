@@ -26,7 +26,7 @@ from .errors import WorkerFallbackWarning
 from .fastai_job import LoaderJob, overrides
 from .jobs import Job
 from .loaders import convert
-from .options import Options
+from .planning.options import Options
 from .seeding import GLOBAL_GENERATORS, one_torch_thread, preserved
 from .survey import Survey
 from .system.machine import Machine
