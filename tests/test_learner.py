@@ -15,7 +15,7 @@ from torch import nn
 
 import winloaders
 from winloaders import AutoWorkersCallback, LoaderStatsCallback, WinDataLoaders, WinDL, WinImageDataLoaders, WinTorchDL
-from winloaders.seeding import GLOBAL_GENERATORS, get_state
+from winloaders.work.seeding import GLOBAL_GENERATORS, get_state
 
 matplotlib.use("Agg")
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner")

@@ -20,7 +20,7 @@ from support import PROCESSES, STRATEGIES, WORKERS, Items, assert_same, started,
 from torch import nn
 
 from winloaders import WinDataLoaders, WinDL, WinImageDataLoaders
-from winloaders.seeding import GLOBAL_GENERATORS, get_state
+from winloaders.work.seeding import GLOBAL_GENERATORS, get_state
 
 
 def epochs(dl, count=2):

@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import accumulate, islice
 from typing import Any
 
-from .jobs import Job, Made, Task
+from .work.job import Job, Made, Task
 
 # %% ../nbs/api/54_backlog.ipynb #e5858126
 class Backlog:

@@ -15,11 +15,11 @@ from .epoch import Epoch, Results
 from .executors import EXECUTORS, Executor
 from .failures import Failure
 from .hazards import consumed, watching
-from .jobs import Task
 from .planning.causes import PROCESSES, Cause, RuledOut, hung, lost_on_the_way
 from .planning.plan import Cost
 from .supervisor import Crashed, Stalled, Supervisor
 from .verdict import Evidence, Key, Prints, Trial, judge
+from .work.job import Task
 from .worker import Unsendable
 
 # %% ../nbs/api/56_check.ipynb #230cb5f1

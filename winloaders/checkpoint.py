@@ -19,8 +19,8 @@ import torch
 
 from .hazards import open_handles
 from .origins import names_in
-from .seeding import get_state, set_state
 from .survey import Survey, variables_of
+from .work.seeding import get_state, set_state
 
 # %% ../nbs/api/23_checkpoint.ipynb #c589ce3b
 _ARRAY_BUDGET = 2**28  # bytes of arrays to keep copies of

@@ -21,13 +21,13 @@ import torch
 
 from .handles import LOCK_REDUCERS, loaded_types, opened
 from .hazards import consumed, open_handles
-from .jobs import Job
 from .origins import is_users, names_in
 from .pickling import JobPickler, Unpickler
 from .planning.causes import Cause, RuledOut
 from .registry import PerWorker, Registered, reducers
 from .shipping import LONG_LIST
 from .survey import Survey
+from .work.job import Job
 
 # %% ../nbs/api/22_copying.ipynb #c3805991
 _LARGE_ARRAY = 2**20

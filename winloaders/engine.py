@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from .epoch import Epoch
-from .jobs import Job
 from .ladder import Ladder
 from .planning.causes import RuledOut
 from .planning.plan import WorkerPlan
 from .scheduler import Scheduler
+from .work.job import Job
 
 # %% ../nbs/api/59_engine.ipynb #ef35a4ce
 def plan_without_engine(ladder: Ladder, job: Job) -> WorkerPlan | None:

@@ -15,11 +15,11 @@ import torch
 
 from .backlog import Backlog
 from .executors import Executor
-from .jobs import Job, Made, Task
 from .ladder import Ladder
-from .running import Context, Record, runner_here
 from .supervisor import Supervisor
 from .survey import Survey
+from .work.job import Job, Made, Task
+from .work.runner import Context, Record, runner_here
 
 # %% ../nbs/api/55_epoch.ipynb #c2ce5128
 Results = Generator[tuple[Task, Made], None, None]

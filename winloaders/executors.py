@@ -16,15 +16,15 @@ from .ambient import Reloads
 from .checkpoint import Checkpoint
 from .copying import Copies
 from .crew import Crew, Session, dismiss_all
-from .jobs import Job
 from .planning.causes import Cause, RuledOut
 from .processes import Cargo, ProcessWorker
-from .running import Context, sharing_lock
-from .seeding import GLOBAL_GENERATORS, get_state, preserved, users_torch_threads
 from .shipping import Parcel
 from .survey import Survey
 from .threads import ThreadWorker
 from .transport import Table
+from .work.job import Job
+from .work.runner import Context, sharing_lock
+from .work.seeding import GLOBAL_GENERATORS, get_state, preserved, users_torch_threads
 from .worker import Inherited
 
 # %% ../nbs/api/40_executors.ipynb #2a39f657

@@ -18,11 +18,11 @@ from fasttransform import Pipeline, Transform
 from plum import Function
 
 from .handles import loaded_types
-from .jobs import SKIPPED, Job, describe_item
 from .origins import is_users
 from .pickling import set_variables
 from .survey import variables_of
 from .torch_loader import in_memory
+from .work.job import SKIPPED, Job, describe_item
 
 # %% ../nbs/api/61_fastai_job.ipynb #f598143b
 _MAIN_ONLY = {"after_batch", "before_iter", "after_iter", "get_idxs", "shuffle_fn", "sample", "fake_l", "it"}

@@ -14,13 +14,13 @@ from dataclasses import replace
 from .errors import WorkerError, WorkerFallbackWarning, logger
 from .executors import EXECUTORS, Executor, spawned_workers
 from .hazards import causes_in, shape_of
-from .jobs import Job
 from .planning.causes import ALL_WORKERS, Cause, RuledOut
 from .planning.options import Options
 from .planning.plan import Cost, WorkerPlan, first_choice, plan_for
-from .running import Context
 from .survey import Survey
 from .system.machine import Machine
+from .work.job import Job
+from .work.runner import Context
 
 # %% ../nbs/api/53_ladder.ipynb #1153bb96
 class Ladder:

@@ -28,8 +28,8 @@ from .handles import loaded_types
 from .ladder import Ladder
 from .planning.options import Options, resolve, shows_options, take_options
 from .planning.plan import WorkerPlan
-from .seeding import epoch_seed, one_torch_thread
 from .torch_loader import convert_torch
+from .work.seeding import epoch_seed, one_torch_thread
 
 # %% ../nbs/api/63_loaders.ipynb #a5712d2c
 _inline = threading.local()

@@ -23,11 +23,11 @@ import numpy as np
 import torch
 
 from .handles import LOCK_REDUCERS, NotReopenable, handle_reducers, mapped_root, reduce_mapped
-from .jobs import Job
 from .origins import is_users
 from .registry import reducers
-from .seeding import GLOBAL_GENERATORS
 from .survey import variables_of
+from .work.job import Job
+from .work.seeding import GLOBAL_GENERATORS
 
 # %% ../nbs/api/18_pickling.ipynb #0664d5df
 LARGE_BUFFER = 16 * 1024  # bytes, from which on a buffer is worth keeping out of the pickle

@@ -16,10 +16,10 @@ from .check import FailedAlone
 from .epoch import Epoch
 from .errors import WorkerError
 from .failures import Failure
-from .jobs import Made
 from .planning.causes import RuledOut
-from .running import Runner
 from .supervisor import Supervisor
+from .work.job import Made
+from .work.runner import Runner
 
 # %% ../nbs/api/58_pinned.ipynb #b3a1d80c
 @dataclass(frozen=True, eq=False)

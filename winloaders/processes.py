@@ -17,13 +17,13 @@ from typing import Any
 
 from .crew import Session, Worker, WorkerDied
 from .failures import Failure
-from .running import Context
 from .shipping import Parcel, packed_lists
 from .system.channel import Channel
 from .system.launch import Process, describe_exit, fill_standard_descriptors, fork, spawn
 from .system.shared_memory import Block
 from .system.watchdog import Status, ask_for_stack
 from .transport import Inbox, Table
+from .work.runner import Context
 from .worker import Inherited, Unsendable, serve
 
 # %% ../nbs/api/38_processes.ipynb #196ae58e

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from .seeding import default_generators, preserved
+from .work.seeding import default_generators, preserved
 
 # %% ../nbs/api/13_registry.ipynb #eb941108
 _registered: "weakref.WeakValueDictionary[str, Registered]" = weakref.WeakValueDictionary()

@@ -15,9 +15,9 @@ from .backlog import assemble
 from .check import Check, FailedAlone, watch_generators
 from .epoch import Epoch, Results
 from .executors import Executor
-from .jobs import Made, Task
 from .planning.causes import RuledOut
 from .supervisor import Crashed, Moved, Supervisor
+from .work.job import Made, Task
 
 # %% ../nbs/api/57_scheduler.ipynb #8dc13879
 class Scheduler:

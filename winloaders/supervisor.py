@@ -17,9 +17,9 @@ from typing import Any
 from .crew import Answered, Lane, Lost, Session, WorkerDied
 from .errors import WorkerError
 from .failures import Failure
-from .jobs import Job
 from .planning.causes import Cause, RuledOut, hung, lost_on_the_way
 from .processes import Abandoned
+from .work.job import Job
 
 # %% ../nbs/api/52_supervisor.ipynb #44c55057
 STALL_SECONDS = 60.0  # without a batch, before a warning

@@ -27,10 +27,10 @@ import numpy as np
 import torch
 
 from .handles import loaded_types
-from .jobs import Job
 from .origins import attributes_in, globals_in, is_users, is_users_module, module_variables, names_in
 from .registry import PerWorker
-from .seeding import GENERATOR_TYPES, GLOBAL_GENERATORS
+from .work.job import Job
+from .work.seeding import GENERATOR_TYPES, GLOBAL_GENERATORS
 
 # %% ../nbs/api/16_survey.ipynb #fd9ddbec
 ATOMS = (str, bytes, int, float, complex, type(None), range, PurePath, np.number, np.bool_)

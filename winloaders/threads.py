@@ -18,9 +18,9 @@ import torch
 from .copying import Copies
 from .crew import Session, Worker
 from .failures import Failure
-from .routing import own_generators
-from .running import Context, Progress, Runner, sharing_lock
 from .survey import Survey
+from .work.runner import Context, Progress, Runner, sharing_lock
+from .work.thread_rng import own_generators
 
 # %% ../nbs/api/39_threads.ipynb #66cba556
 @dataclass

@@ -14,9 +14,9 @@ from dataclasses import replace
 from typing import Any
 
 from . import engine
-from .jobs import Job, describe_item
 from .ladder import Ladder
 from .planning.options import Options
+from .work.job import Job, describe_item
 
 # %% ../nbs/api/62_tokenizing.ipynb #48020c2b
 _TEXTS_PER_TASK = 256

@@ -32,13 +32,13 @@ from . import engine
 from .engine import Explanation
 from .epoch import Epoch
 from .errors import WorkerError
-from .jobs import Job, Made, describe_item
 from .ladder import Ladder
 from .pinned import Fetch, pinned_batches
 from .planning.options import Options, resolve, shows_options
 from .planning.plan import WorkerPlan, plan_for
-from .seeding import GLOBAL_GENERATORS, epoch_seed, get_state, set_state
 from .system.machine import Machine
+from .work.job import Job, Made, describe_item
+from .work.seeding import GLOBAL_GENERATORS, epoch_seed, get_state, set_state
 
 # %% ../nbs/api/60_torch_loader.ipynb #822b6f2b
 def _fetches_batches(dataset: Any) -> bool:

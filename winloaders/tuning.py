@@ -24,12 +24,12 @@ from fasttransform import Pipeline
 from .checkpoint import Checkpoint
 from .errors import WorkerFallbackWarning
 from .fastai_job import LoaderJob, overrides
-from .jobs import Job
 from .loaders import convert
 from .planning.options import Options
-from .seeding import GLOBAL_GENERATORS, one_torch_thread, preserved
 from .survey import Survey
 from .system.machine import Machine
+from .work.job import Job
+from .work.seeding import GLOBAL_GENERATORS, one_torch_thread, preserved
 
 # %% ../nbs/api/64_tuning.ipynb #9da8bbf4
 class Timings(pd.DataFrame):

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from .fingerprints import Print, fingerprint
-from .jobs import Task
 from .planning.causes import ALL_WORKERS, Cause, lost_on_the_way
-from .running import Runner
+from .work.job import Task
+from .work.runner import Runner
 
 # %% ../nbs/api/51_verdict.ipynb #d0091121
 Key = tuple[str, int]  # `('item', position)` or `('batch', number)`

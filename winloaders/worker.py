@@ -19,16 +19,16 @@ import torch
 
 from .ambient import Setting, apply_settings
 from .failures import Failure
-from .jobs import Job
 from .output import Warned, forward_output
 from .registry import start_hooks
-from .running import Context, Runner
 from .shipping import Unpacker
 from .survey import Survey
 from .system.channel import Channel
 from .system.shared_memory import Block
 from .system.watchdog import Status
 from .transport import Outbox, Table
+from .work.job import Job
+from .work.runner import Context, Runner
 
 # %% ../nbs/api/35_worker.ipynb #22139313
 @dataclass(frozen=True)

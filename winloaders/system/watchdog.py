@@ -53,7 +53,7 @@ class Status:
         self.file.seek(start)
         threads = self.file.read().decode(errors="replace").split("(most recent call first):")
         frames = [line for line in threads[-1].splitlines() if line.startswith("  File ")]
-        ours = [place for place, frame in enumerate(frames) if "running.py" in frame and "winloaders" in frame]
+        ours = [place for place, frame in enumerate(frames) if "runner.py" in frame and "winloaders" in frame]
         return "\n".join(reversed(frames[: ours[0]] if ours else frames))
 
 # %% ../../nbs/api/1_system/5_watchdog.ipynb #590b1439
