@@ -19,8 +19,9 @@ from typing import Any
 
 import torch
 
-from .origins import globals_in, is_users_module, users_modules
-from .survey import Survey, variables_of
+from .analysis.graph import Survey
+from .analysis.objects import variables_of
+from .analysis.user_code import globals_in, is_users_module, users_modules
 from .system.machine import WORKER_ENVIRONMENT
 
 # %% ../nbs/api/19_ambient.ipynb #15b00d6f

@@ -10,11 +10,11 @@ import time
 import types
 from dataclasses import replace
 
+from .analysis.rules import consumed, watching
 from .copying import opaque_in
 from .epoch import Epoch, Results
 from .executors import EXECUTORS, Executor
 from .failures import Failure
-from .hazards import consumed, watching
 from .planning.causes import PROCESSES, Cause, RuledOut, hung, lost_on_the_way
 from .planning.plan import Cost
 from .supervisor import Crashed, Stalled, Supervisor

@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .hazards import open_handles
-from .origins import names_in
-from .survey import Survey, variables_of
+from .analysis.graph import Survey
+from .analysis.objects import variables_of
+from .analysis.rules import open_handles
+from .analysis.user_code import names_in
 from .work.seeding import get_state, set_state
 
 # %% ../nbs/api/23_checkpoint.ipynb #c589ce3b

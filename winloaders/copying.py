@@ -19,14 +19,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from .handles import LOCK_REDUCERS, loaded_types, opened
-from .hazards import consumed, open_handles
-from .origins import is_users, names_in
+from .analysis.graph import Survey
+from .analysis.handles import LOCK_REDUCERS, opened
+from .analysis.objects import loaded_types
+from .analysis.rules import consumed, open_handles
+from .analysis.user_code import is_users, names_in
 from .pickling import JobPickler, Unpickler
 from .planning.causes import Cause, RuledOut
 from .registry import PerWorker, Registered, reducers
 from .shipping import LONG_LIST
-from .survey import Survey
 from .work.job import Job
 
 # %% ../nbs/api/22_copying.ipynb #c3805991

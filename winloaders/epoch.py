@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
+from .analysis.graph import Survey
 from .backlog import Backlog
 from .executors import Executor
 from .ladder import Ladder
 from .supervisor import Supervisor
-from .survey import Survey
 from .work.job import Job, Made, Task
 from .work.runner import Context, Record, runner_here
 

@@ -13,13 +13,13 @@ from contextlib import contextmanager
 from functools import partial
 
 from .ambient import Reloads
+from .analysis.graph import Survey
 from .checkpoint import Checkpoint
 from .copying import Copies
 from .crew import Crew, Session, dismiss_all
 from .planning.causes import Cause, RuledOut
 from .processes import Cargo, ProcessWorker
 from .shipping import Parcel
-from .survey import Survey
 from .threads import ThreadWorker
 from .transport import Table
 from .work.job import Job

@@ -17,10 +17,8 @@ from fastcore.foundation import L
 from fasttransform import Pipeline, Transform
 from plum import Function
 
-from .handles import loaded_types
-from .origins import is_users
-from .pickling import set_variables
-from .survey import variables_of
+from .analysis.objects import loaded_types, set_variables, variables_of
+from .analysis.user_code import is_users
 from .torch_loader import in_memory
 from .work.job import SKIPPED, Job, describe_item
 

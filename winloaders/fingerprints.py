@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .survey import ATOMS, variables_of
+from .analysis.objects import ATOMS, variables_of
 
 # %% ../nbs/api/50_fingerprints.ipynb #9cc0bc29
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ import textwrap
 import warnings
 from dataclasses import replace
 
+from .analysis.graph import Survey
+from .analysis.rules import causes_in, shape_of
 from .errors import WorkerError, WorkerFallbackWarning, logger
 from .executors import EXECUTORS, Executor, spawned_workers
-from .hazards import causes_in, shape_of
 from .planning.causes import ALL_WORKERS, Cause, RuledOut
 from .planning.options import Options
 from .planning.plan import Cost, WorkerPlan, first_choice, plan_for
-from .survey import Survey
 from .system.machine import Machine
 from .work.job import Job
 from .work.runner import Context

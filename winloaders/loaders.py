@@ -22,9 +22,9 @@ from fastai.data.transforms import IntToFloatTensor, Normalize
 from fastcore.basics import chunked
 
 from . import engine
+from .analysis.objects import loaded_types
 from .engine import Explanation
 from .fastai_job import LoaderJob, overrides, stock_class
-from .handles import loaded_types
 from .ladder import Ladder
 from .planning.options import Options, resolve, shows_options, take_options
 from .planning.plan import WorkerPlan

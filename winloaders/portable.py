@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import cloudpickle
 
-from .handles import loaded_types
+from .analysis.objects import loaded_types
 
 # %% ../nbs/api/69_portable.ipynb #5a1a4b07
 Unpickler = pickle.Unpickler

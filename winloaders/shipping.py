@@ -27,12 +27,13 @@ import numpy as np
 import torch
 
 from .ambient import Ambient, Setting, apply_settings, imported_by_name, settings_in
-from .handles import NotReopenable, opened
-from .origins import is_users, users_modules
+from .analysis.graph import Survey
+from .analysis.handles import NotReopenable, opened
+from .analysis.objects import is_atom
+from .analysis.user_code import is_users, users_modules
 from .pickling import LARGE_BUFFER, JobPickler, Unpickler
 from .planning.causes import Cause, RuledOut
 from .registry import keep_built, per_worker_keys, start_hooks
-from .survey import Survey, is_atom
 from .system.shared_memory import Block, as_bytes, room_for, slots
 from .work.job import Job
 

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
+from .analysis.graph import Survey
 from .copying import Copies
 from .crew import Session, Worker
 from .failures import Failure
-from .survey import Survey
 from .work.runner import Context, Progress, Runner, sharing_lock
 from .work.thread_rng import own_generators
 
