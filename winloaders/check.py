@@ -11,12 +11,12 @@ import types
 from dataclasses import replace
 
 from .analysis.rules import consumed, watching
-from .copying import opaque_in
 from .epoch import Epoch, Results
 from .executors import EXECUTORS, Executor
 from .failures import Failure
 from .planning.causes import PROCESSES, Cause, RuledOut, hung, lost_on_the_way
 from .planning.plan import Cost
+from .snapshot.for_threads import opaque_in
 from .supervisor import Crashed, Stalled, Supervisor
 from .verdict import Evidence, Key, Prints, Trial, judge
 from .work.job import Task

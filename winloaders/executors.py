@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from .ambient import Reloads
 from .analysis.graph import Survey
-from .checkpoint import Checkpoint
-from .copying import Copies
 from .crew import Crew, Session, dismiss_all
 from .planning.causes import Cause, RuledOut
 from .processes import Cargo, ProcessWorker
-from .shipping import Parcel
+from .snapshot.for_spawn import Parcel
+from .snapshot.for_threads import Copies
+from .snapshot.process_state import Reloads
+from .snapshot.rollback import Checkpoint
 from .threads import ThreadWorker
 from .transport import Table
 from .work.job import Job

@@ -17,7 +17,7 @@ from typing import Any
 
 from .crew import Session, Worker, WorkerDied
 from .failures import Failure
-from .shipping import Parcel, packed_lists
+from .snapshot.for_spawn import Parcel, packed_lists
 from .system.channel import Channel
 from .system.launch import Process, describe_exit, fill_standard_descriptors, fork, spawn
 from .system.shared_memory import Block

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from .analysis.graph import Survey
-from .copying import Copies
 from .crew import Session, Worker
 from .failures import Failure
+from .snapshot.for_threads import Copies
 from .work.runner import Context, Progress, Runner, sharing_lock
 from .work.thread_rng import own_generators
 

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .pickling import LARGE_BUFFER, Unpickler, reduce_tensor
 from .registry import reducers
+from .snapshot.pickling import LARGE_BUFFER, Unpickler, reduce_tensor
 from .system.shared_memory import Block, as_bytes, room_for, slots
 
 # %% ../nbs/api/33_transport.ipynb #edf70d9a

@@ -22,11 +22,11 @@ from fastprogress.fastprogress import progress_bar
 from fasttransform import Pipeline
 
 from .analysis.graph import Survey
-from .checkpoint import Checkpoint
 from .errors import WorkerFallbackWarning
 from .fastai_job import LoaderJob, overrides
 from .loaders import convert
 from .planning.options import Options
+from .snapshot.rollback import Checkpoint
 from .system.machine import Machine
 from .work.job import Job
 from .work.seeding import GLOBAL_GENERATORS, one_torch_thread, preserved

@@ -17,12 +17,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from .ambient import Setting, apply_settings
 from .analysis.graph import Survey
 from .failures import Failure
 from .output import Warned, forward_output
 from .registry import start_hooks
-from .shipping import Unpacker
+from .snapshot.for_spawn import Unpacker
+from .snapshot.process_state import Setting, apply_settings
 from .system.channel import Channel
 from .system.shared_memory import Block
 from .system.watchdog import Status
