@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from support import Witness, children, eventually, shared_blocks
 
 import winloaders
-from winloaders.executors import spawned_workers
+from winloaders.executors.processes import spawned_workers
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

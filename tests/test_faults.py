@@ -17,7 +17,8 @@ import torch
 from support import PROCESSES, STRATEGIES, WORKERS, Items, alive, children, eventually, posix_only, started, values
 
 import winloaders
-from winloaders import WinTorchDL, WorkerError, WorkerFallbackWarning, crew, supervisor
+from winloaders import WinTorchDL, WorkerError, WorkerFallbackWarning
+from winloaders.executors import pool, supervisor
 from winloaders.system.shared_memory import Block
 
 ALL = list(range(64))
@@ -199,8 +200,8 @@ def test_loaders_can_be_used_from_several_threads(strategy):
         dl = started(WinTorchDL(data, 4, True, generator=generator, strategy=strategy, num_workers=2))
         return values(dl) + values(dl)
 
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(run, range(3))) == [run(seed) for seed in range(3)]
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(run, range(3))) == [run(seed) for seed in range(3)]
 
 
 @pytest.mark.parametrize("strategy", PROCESSES)
@@ -243,7 +244,7 @@ def load_library(folder, allowed, main):
 
 
 def test_idle_workers_leave_and_come_back(monkeypatch, witness):
-    monkeypatch.setattr(crew, "IDLE_SECONDS", 0.5)
+    monkeypatch.setattr(pool, "IDLE_SECONDS", 0.5)
     dl = loader(witness, "spawn", num_workers=1)
     batches = iter(dl)
     seen = [next(batches) for _ in range(6)]

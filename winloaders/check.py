@@ -12,15 +12,15 @@ from dataclasses import replace
 
 from .analysis.rules import consumed, watching
 from .epoch import Epoch, Results
-from .executors import EXECUTORS, Executor
-from .failures import Failure
+from .executors import EXECUTORS
+from .executors.messages import Failure, Unsendable
+from .executors.pool import Executor
+from .executors.supervisor import Crashed, Stalled, Supervisor
 from .planning.causes import PROCESSES, Cause, RuledOut, hung, lost_on_the_way
 from .planning.plan import Cost
 from .snapshot.for_threads import opaque_in
-from .supervisor import Crashed, Stalled, Supervisor
 from .verdict import Evidence, Key, Prints, Trial, judge
 from .work.job import Task
-from .worker import Unsendable
 
 # %% ../nbs/api/56_check.ipynb #230cb5f1
 SAMPLE_SECONDS = 1.0  # after which the main process makes no more items for the check

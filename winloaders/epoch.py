@@ -15,9 +15,9 @@ import torch
 
 from .analysis.graph import Survey
 from .backlog import Backlog
-from .executors import Executor
+from .executors.pool import Executor
+from .executors.supervisor import Supervisor
 from .ladder import Ladder
-from .supervisor import Supervisor
 from .work.job import Job, Made, Task
 from .work.runner import Context, Record, runner_here
 

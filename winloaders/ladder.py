@@ -14,7 +14,9 @@ from dataclasses import replace
 from .analysis.graph import Survey
 from .analysis.rules import causes_in, shape_of
 from .errors import WorkerError, WorkerFallbackWarning, logger
-from .executors import EXECUTORS, Executor, spawned_workers
+from .executors import EXECUTORS
+from .executors.pool import Executor
+from .executors.processes import spawned_workers
 from .planning.causes import ALL_WORKERS, Cause, RuledOut
 from .planning.options import Options
 from .planning.plan import Cost, WorkerPlan, first_choice, plan_for

@@ -15,9 +15,9 @@ from typing import Any
 from .check import FailedAlone
 from .epoch import Epoch
 from .errors import WorkerError
-from .failures import Failure
+from .executors.messages import Failure
+from .executors.supervisor import Supervisor
 from .planning.causes import RuledOut
-from .supervisor import Supervisor
 from .work.job import Made
 from .work.runner import Runner
 

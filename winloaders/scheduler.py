@@ -14,9 +14,9 @@ from typing import Any
 from .backlog import assemble
 from .check import Check, FailedAlone, watch_generators
 from .epoch import Epoch, Results
-from .executors import Executor
+from .executors.pool import Executor
+from .executors.supervisor import Crashed, Moved, Supervisor
 from .planning.causes import RuledOut
-from .supervisor import Crashed, Moved, Supervisor
 from .work.job import Made, Task
 
 # %% ../nbs/api/57_scheduler.ipynb #8dc13879
