@@ -13,7 +13,8 @@ import pytest
 from numpy.random import rand
 from support import PROCESSES, WORKERS, Items, linux_only, started, values
 
-from winloaders import WinDL, WinTorchDL, WorkerError, WorkerFallbackWarning, check
+from winloaders import WinDL, WinTorchDL, WorkerError, WorkerFallbackWarning
+from winloaders.engine import check
 
 
 class Counter:

@@ -18,7 +18,7 @@ from fastai.data.load import DataLoader
 from fastai.torch_core import find_bs
 from fastcore.imports import noop
 
-from .ladder import Ladder
+from .engine.planner import Ladder
 from .loaders import EngineMixin, ladder_for, view_of
 from .planning.options import resolve, shows_options
 from .planning.plan import WorkerPlan

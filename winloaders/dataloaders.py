@@ -17,7 +17,7 @@ import torch
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 
-from .engine import Explanation
+from .engine.loading import Explanation
 from .fastai_job import stock_class
 from .loaders import EngineMixin, convert
 from .planning.options import resolve, shows_options, take_options

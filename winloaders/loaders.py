@@ -21,11 +21,11 @@ from fastai.data.load import DataLoader, _FakeLoader
 from fastai.data.transforms import IntToFloatTensor, Normalize
 from fastcore.basics import chunked
 
-from . import engine
 from .analysis.objects import loaded_types
-from .engine import Explanation
+from .engine import loading
+from .engine.loading import Explanation
+from .engine.planner import Ladder
 from .fastai_job import LoaderJob, overrides, stock_class
-from .ladder import Ladder
 from .planning.options import Options, resolve, shows_options, take_options
 from .planning.plan import WorkerPlan
 from .torch_loader import convert_torch
@@ -87,11 +87,11 @@ class EngineMixin:
     @property
     def plan(self) -> WorkerPlan:
         "The strategy and the number of workers in use, and why."
-        return engine.current_plan(self._ladder, LoaderJob(_working_part(self)))
+        return loading.current_plan(self._ladder, LoaderJob(_working_part(self)))
 
     def start_workers(self) -> None:
         "Block until the workers are ready. The main process then stops covering for them."
-        engine.start_workers(self._ladder, LoaderJob(_working_part(self)))
+        loading.start_workers(self._ladder, LoaderJob(_working_part(self)))
 
     def explain_workers(self) -> Explanation:
         "The plan, in words."
@@ -104,13 +104,13 @@ class EngineMixin:
     def create_batches(self: Any, samps: Iterable[Any]) -> Iterator[Any]:
         loader = _working_part(self)
         job = LoaderJob(loader)
-        if engine.plan_without_engine(self._ladder, job) or (loader is not self and isinstance(loader, EngineMixin)):
+        if loading.plan_without_engine(self._ladder, job) or (loader is not self and isinstance(loader, EngineMixin)):
             return super().create_batches(samps)  # type: ignore[misc]
         with suppress(TypeError):  # as fastai does, for subclasses that use it
             loader.it = iter(loader.dataset)
         seed = epoch_seed(hash(loader.rng.getstate()[1]))  # drawing from `rng` would change the order
         workers = not getattr(_inline, "on", False) and loader.n != 1  # `predict` loads one item
-        return engine.load(self._ladder, job, chunked(samps, loader.bs or 1), seed, workers)
+        return loading.load(self._ladder, job, chunked(samps, loader.bs or 1), seed, workers)
 
     def one_batch(self) -> Any:
         with without_workers():

@@ -17,7 +17,7 @@ from fastai.vision.data import ImageDataLoaders
 
 from .applications import WinImageDataLoaders
 from .dataloaders import WinDataLoaders
-from .ladder import Ladder
+from .engine.planner import Ladder
 from .loaders import EngineMixin, ladder_for, view_of, without_workers
 from .planning.options import resolve, shows_options
 from .tokenizing import tokenizer_with

@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from . import engine
-from .ladder import Ladder
+from .engine import loading
+from .engine.planner import Ladder
 from .planning.options import Options
 from .work.job import Job, describe_item
 
@@ -61,7 +61,7 @@ def tokenizer_with(options: Options) -> Any:
         places = range(len(job.texts))
         groups = (places[start : start + _TEXTS_PER_TASK] for start in places[::_TEXTS_PER_TASK])
         ladder = Ladder(replace(options, timeout=0))
-        batches = engine.load(ladder, job, groups, seed=0, workers=n_workers != 0 and job.length() > 1)
+        batches = loading.load(ladder, job, groups, seed=0, workers=n_workers != 0 and job.length() > 1)
         return enumerate(tokens for batch in batches for tokens in batch)
 
     return parallel_tokenize

@@ -28,12 +28,12 @@ from torch.utils.data import (
 )
 from torch.utils.data.dataloader import _DatasetKind
 
-from . import engine
-from .engine import Explanation
-from .epoch import Epoch
+from .engine import loading
+from .engine.epoch import Epoch
+from .engine.loading import Explanation
+from .engine.planner import Ladder
+from .engine.stateful import Fetch, pinned_batches
 from .errors import WorkerError
-from .ladder import Ladder
-from .pinned import Fetch, pinned_batches
 from .planning.options import Options, resolve, shows_options
 from .planning.plan import WorkerPlan, plan_for
 from .system.machine import Machine
@@ -191,23 +191,23 @@ class WinTorchDL(DataLoader[Any]):
         return PinnedJob(self, base_seed) if pinned else TorchJob(self)
 
     def __iter__(self) -> Any:
-        if engine.plan_without_engine(self._ladder, self._job()):
+        if loading.plan_without_engine(self._ladder, self._job()):
             return iter(self._as_stock())
         sampled = iter(self._index_sampler)
         base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))  # as torch draws it
         if isinstance(job := self._job(base_seed), PinnedJob):
             epoch = Epoch(self._ladder, job, job.groups(sampled), base_seed)
             return _Batches(self, pinned_batches(epoch, _fetch_here(job, sampled)))
-        return _Batches(self, engine.load(self._ladder, job, job.groups(sampled), epoch_seed(base_seed)))
+        return _Batches(self, loading.load(self._ladder, job, job.groups(sampled), epoch_seed(base_seed)))
 
     @property
     def plan(self) -> WorkerPlan:
         "The strategy and the number of workers in use, and why."
-        return engine.current_plan(self._ladder, self._job())
+        return loading.current_plan(self._ladder, self._job())
 
     def start_workers(self) -> None:
         "Block until the workers are ready. The main process then stops covering for them."
-        engine.start_workers(self._ladder, self._job())
+        loading.start_workers(self._ladder, self._job())
 
     def explain_workers(self) -> Explanation:
         "The plan, in words."
