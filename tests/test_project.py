@@ -35,16 +35,43 @@ def test_the_copies_of_each_version_agree():
         assert "{}>={},<{}".format(name, *versions.SUPPORTED[name]) in settings["requirements"].split()
 
 
+LAYERS = ["errors", "system", "planning", "work", "registry", "analysis", "snapshot", "executors", "engine", "adapters"]
+
+
+def modules_in_order():
+    """By layer, and then by notebook. A package's own `__init__` comes after its modules."""
+    found = {}
+    for notebook in (ROOT / "nbs" / "api").rglob("*.ipynb"):
+        if exported := re.search(r"default_exp ([\w.]+)", notebook.read_text(encoding="utf-8")):
+            layer, _, inner = (module := exported[1]).partition(".")
+            assert notebook.parent.name.endswith(layer if inner else "api"), notebook
+            found[module] = (
+                LAYERS.index(layer) if layer in LAYERS else len(LAYERS),
+                inner == "__init__",
+                notebook.name,
+            )
+    return sorted(found, key=found.get)
+
+
+def imports_of(module):
+    """Each as `module.name`, without `winloaders.` before our own."""
+    *package, _ = parts = module.split(".")
+    for node in ast.walk(ast.parse(ROOT.joinpath("winloaders", *parts).with_suffix(".py").read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            start = package[: len(package) + 1 - node.level] if node.level else []
+            yield from (".".join(filter(None, [*start, node.module, alias.name])) for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
 def test_imports_point_down_and_the_engine_knows_no_fastai():
-    notebooks = sorted((ROOT / "nbs" / "api").glob("*.ipynb"))
-    order = [re.search(r"default_exp (\w+)", notebook.read_text(encoding="utf-8"))[1] for notebook in notebooks]
+    order = modules_in_order()
+    places = {module.removesuffix(".__init__"): place for place, module in enumerate(order)}
     for place, module in enumerate(order):
-        for node in ast.walk(ast.parse((ROOT / "winloaders" / f"{module}.py").read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                names = [node.module] if node.module else [alias.name for alias in node.names]
-                assert set(names) <= {*order[:place], "__version__"}, module
-            elif isinstance(node, ast.ImportFrom) and place <= order.index("torch_loader"):
-                assert not node.module.startswith("fast"), module
+        for name in imports_of(module):
+            assert places.get(name, places.get(name.rpartition(".")[0], -1)) < place, f"{module} imports {name}"
+            if place <= places["adapters.torch_job"] or module == "torch_loader":
+                assert not name.startswith("fast"), f"{module} imports {name}"
 
 
 def test_importing_shadows_patches_and_starts_nothing():
