@@ -17,7 +17,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def lanes():
+def owner_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("winloaders")]
 
 
@@ -33,11 +33,11 @@ def only_the_kept_pool_is_left(monkeypatch):
     yield
 
     def clean():
-        return len(lanes()) <= spawned_workers() >= len(children())
+        return len(owner_threads()) <= spawned_workers() >= len(children())
 
     if not eventually(clean, 0.5):
         gc.collect()  # a traceback may hold an unfinished epoch
-    assert eventually(clean), (lanes(), children())
+    assert eventually(clean), (owner_threads(), children())
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -45,7 +45,7 @@ def nothing_is_left():
     yield
     winloaders.shutdown()
     gc.collect()
-    assert (lanes(), children(), shared_blocks()) == ([], [], 0)
+    assert (owner_threads(), children(), shared_blocks()) == ([], [], 0)
 
 
 @pytest.fixture

@@ -45,11 +45,8 @@ def modules_in_order():
         if exported := re.search(r"default_exp ([\w.]+)", notebook.read_text(encoding="utf-8")):
             layer, _, inner = (module := exported[1]).partition(".")
             assert notebook.parent.name.endswith(layer if inner else "api"), notebook
-            found[module] = (
-                LAYERS.index(layer) if layer in LAYERS else len(LAYERS),
-                inner == "__init__",
-                notebook.name,
-            )
+            rank = LAYERS.index(layer) if layer in LAYERS else len(LAYERS)
+            found[module] = (rank, inner == "__init__", notebook.name)
     return sorted(found, key=found.get)
 
 

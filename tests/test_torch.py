@@ -81,7 +81,7 @@ def set_offset(worker):
     get_worker_info().dataset.offset = 100 * worker
 
 
-PINNED = {
+STATEFUL = {
     "iterable": lambda cls, **more: cls(Shards(), 2, num_workers=2, **more),
     "worker_init_fn": lambda cls, **more: cls(
         Offset(None, 22), 4, True, num_workers=2, worker_init_fn=set_offset, **more
@@ -91,11 +91,11 @@ PINNED = {
 
 @linux_only
 @pytest.mark.parametrize("strategy", PROCESSES)
-@pytest.mark.parametrize("kind", PINNED)
+@pytest.mark.parametrize("kind", STATEFUL)
 def test_workers_with_state_behave_as_torchs(kind, strategy):
-    expected = two_epochs(lambda: PINNED[kind](DataLoader))
-    assert_same(two_epochs(lambda: PINNED[kind](WinTorchDL, strategy=strategy)), expected)
-    assert_same(two_epochs(lambda: WinDL.from_dl(PINNED[kind](DataLoader), strategy=strategy)), expected)
+    expected = two_epochs(lambda: STATEFUL[kind](DataLoader))
+    assert_same(two_epochs(lambda: STATEFUL[kind](WinTorchDL, strategy=strategy)), expected)
+    assert_same(two_epochs(lambda: WinDL.from_dl(STATEFUL[kind](DataLoader), strategy=strategy)), expected)
 
 
 @pytest.mark.core

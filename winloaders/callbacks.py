@@ -18,8 +18,8 @@ from fastai.data.load import DataLoader
 from fastai.torch_core import find_bs
 from fastcore.imports import noop
 
-from .engine.planner import Ladder
-from .loaders import EngineMixin, ladder_for, view_of
+from .engine.planner import Planner
+from .loaders import EngineMixin, planner_for, view_of
 from .planning.options import resolve, shows_options
 from .planning.plan import WorkerPlan
 from .torch_loader import WinTorchDL, convert_torch
@@ -43,26 +43,26 @@ class _PicklesAsPlain(Callback):
 
 # %% ../nbs/api/15_callbacks.ipynb #d5fa8730
 class AutoWorkersCallback(_PicklesAsPlain):
-    "Loads through the engine while a Learner fits or predicts, and leaves `learn.dls` as it is."
+    "Loads in parallel while a Learner fits or predicts. It leaves `learn.dls` unchanged."
 
     order = 12  # after `DistributedTrainer` has wrapped the loader
 
     @shows_options()
     def __init__(self, **options: Any) -> None:
-        self._given, self._family = options, Ladder(resolve(options))
-        self._ladders: weakref.WeakKeyDictionary[Any, Ladder] = weakref.WeakKeyDictionary()
+        self._given, self._family = options, Planner(resolve(options))
+        self._planners: weakref.WeakKeyDictionary[Any, Planner] = weakref.WeakKeyDictionary()
 
     def before_train(self) -> None:
         loader = self.learn.dl
         if isinstance(loader, EngineMixin | WinTorchDL):
             return
         if isinstance(loader, DataLoader):
-            if loader not in self._ladders:
-                self._ladders[loader] = ladder_for(loader, self._given, self._family)
-            self.learn.dl = view_of(loader, self._ladders[loader])
+            if loader not in self._planners:
+                self._planners[loader] = planner_for(loader, self._given, self._family)
+            self.learn.dl = view_of(loader, self._planners[loader])
         elif isinstance(loader, torch.utils.data.DataLoader):
             self.learn.dl = converted = convert_torch(loader, self._given, self._family)
-            converted._ladder = self._ladders.setdefault(loader, converted._ladder)
+            converted._planner = self._planners.setdefault(loader, converted._planner)
 
     before_validate = before_train
 

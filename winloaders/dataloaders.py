@@ -64,7 +64,7 @@ class WinDataLoaders(DataLoaders):
     @classmethod
     @shows_options()
     def from_dls(cls, dls: DataLoaders, **options: Any) -> "WinDataLoaders":
-        "A copy of any `DataLoaders` that keeps its behaviour, and loads through the engine."
+        "A copy of any `DataLoaders` that gives the same batches, and loads them in parallel."
         if not isinstance(dls, DataLoaders):
             raise TypeError(
                 f"from_dls takes a DataLoaders, not a {type(dls).__name__}. For one loader, use WinDL.from_dl."
@@ -74,12 +74,12 @@ class WinDataLoaders(DataLoaders):
         return made
 
     def start_workers(self) -> None:
-        "Block until the workers of every loader are ready."
+        "Block until the workers of every loader are ready. Call it before timing anything."
         for loader in self._ours().values():
             loader.start_workers()
 
     def explain_workers(self) -> Explanation:
-        "Each loader's plan, in words."
+        "Each loader's strategy and number of workers, and the reason."
         return Explanation.of({name: loader.plan for name, loader in self._ours().items()})
 
     def benchmark_workers(
@@ -113,14 +113,14 @@ class WinDataLoaders(DataLoaders):
 
 
 def _converted(loaders: Any, options: dict[str, Any], keep_ours: bool = False) -> list[Any]:
-    "`loaders` on the engine, as relatives that warn once between them. Other iterables stay as they are."
+    "Convert `loaders`, so that they give each warning once between them. Other iterables stay as they are."
     resolve(options)
     made, relative = [], None
     for loader in loaders:
         kept = keep_ours and isinstance(loader, EngineMixin | WinTorchDL)
         if not kept and isinstance(loader, DataLoader | torch.utils.data.DataLoader):
             loader = convert(loader, options, relative)
-            relative = relative or loader._ladder
+            relative = relative or loader._planner
         made.append(loader)
     return made
 

@@ -135,7 +135,7 @@ class Report(dict[str, Any]):
 
 
 def doctor(timeout: float = 120) -> Report:
-    "Examine this machine, giving each strategy's trial `timeout` seconds. `report['ok']` says if loading works."
+    "Check versions, GPU and memory, and try each strategy for up to `timeout` seconds. See `report['ok']`."
     machine = Machine.here()
     report = Report(os=platform.platform(), versions=versions.findings(), cores=machine.cores, trials={})
     report.update(memory=psutil.virtual_memory().total, free_memory=machine.free_memory)

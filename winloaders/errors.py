@@ -18,7 +18,7 @@ class WorkerError(RuntimeError):
 
 
 class WorkerFallbackWarning(UserWarning):
-    "Loading goes on, with a slower strategy than the first choice."
+    "The first choice of strategy can't load this pipeline, so another does. The message says why."
 
 # %% ../nbs/api/00_errors.ipynb #2a32dcfd
 def add_note(error: BaseException, note: str) -> None:

@@ -111,7 +111,7 @@ def register(
     code: Code,  # A function, lambda or class, wherever it was defined
     reduce: Callable[[Any], Any] | None = None,  # For a class: turns an instance into `(callable, args)`
 ) -> Code:
-    "Let standard `pickle` carry `code`, or say how to rebuild its instances. Use what this returns."
+    "Make `code` picklable by standard `pickle`, or with `reduce`, its instances. Use the returned object."
     if reduce is not None:
         if not isinstance(code, type) or not callable(reduce):
             raise TypeError("Call register(SomeType, reduce=function), where function(obj) returns (callable, args).")
@@ -204,7 +204,7 @@ class PerWorker:
 
 # %% ../nbs/api/01_registry.ipynb #07cd6be5
 def per_worker(factory: Callable[[], Any]) -> Any:
-    "Stand in for `factory()`, which is built on first use, once in each process or thread."
+    "A proxy for the result of `factory()`. Each process or thread calls `factory` once, on first use."
     if not callable(factory):
         raise TypeError(f"per_worker takes a function, not a {type(factory).__name__}: per_worker(lambda: ...).")
     return PerWorker(register(factory) if type(factory) is FunctionType else factory, uuid.uuid4().hex)
@@ -226,7 +226,7 @@ start_hooks: dict[str, Callable[[], object]] = {}  # by a key that a worker reme
 
 
 def on_worker_start(function: Code) -> Code:
-    "Run `function()` in each worker process before it next loads. Defining it again replaces it."
+    "Run `function()` once in each worker process, before its next epoch. A redefinition replaces it."
     if not callable(function):
         raise TypeError(f"on_worker_start takes a function without arguments, not a {type(function).__name__}.")
     name = f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', '<callable>')}"

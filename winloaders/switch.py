@@ -18,8 +18,8 @@ from fastai.vision.data import ImageDataLoaders
 from .adapters.tokenize_job import tokenizer_with
 from .applications import WinImageDataLoaders
 from .dataloaders import WinDataLoaders
-from .engine.planner import Ladder
-from .loaders import EngineMixin, ladder_for, view_of, without_workers
+from .engine.planner import Planner
+from .loaders import EngineMixin, planner_for, view_of, without_workers
 from .planning.options import resolve, shows_options
 
 # %% ../nbs/api/16_switch.ipynb #fa24ba73
@@ -28,18 +28,18 @@ _originals: list[tuple[Any, str, Any]] = []  # with `None` where there was nothi
 
 @shows_options()
 def enable(**options: Any) -> None:
-    "Make every fastai loader, also one that exists already, load through the engine."
-    family = Ladder(resolve(options))
+    "Patch fastai so that all its loaders load in parallel, including those that exist already."
+    family = Planner(resolve(options))
     disable()
-    ladders: weakref.WeakKeyDictionary[DataLoader, Ladder] = weakref.WeakKeyDictionary()
+    planners: weakref.WeakKeyDictionary[DataLoader, Planner] = weakref.WeakKeyDictionary()
     stock_iter, stock_one_batch = DataLoader.__iter__, DataLoader.one_batch
 
     def on_engine(loader: DataLoader) -> Any:
         if isinstance(loader, EngineMixin):
             return loader
-        if loader not in ladders:
-            ladders[loader] = ladder_for(loader, options, family)
-        return view_of(loader, ladders[loader])
+        if loader not in planners:
+            planners[loader] = planner_for(loader, options, family)
+        return view_of(loader, planners[loader])
 
     def iterate(loader: DataLoader) -> Iterator[Any]:
         return stock_iter(on_engine(loader))

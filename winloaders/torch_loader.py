@@ -21,12 +21,12 @@ from torch.utils.data import (
     _utils,
 )
 
-from .adapters.torch_job import PinnedJob, TorchJob
+from .adapters.torch_job import StatefulJob, TorchJob
 from .engine import loading
 from .engine.epoch import Epoch
 from .engine.loading import Explanation
-from .engine.planner import Ladder
-from .engine.stateful import pinned_batches
+from .engine.planner import Planner
+from .engine.stateful import stateful_batches
 from .planning.options import Options, resolve, shows_options
 from .planning.plan import WorkerPlan, plan_for
 from .system.machine import Machine
@@ -48,54 +48,54 @@ class _Batches(Iterator[Any]):
         return len(self._loader)
 
 
-def _fetch_here(job: PinnedJob, sampled: Iterator[Any]) -> Iterator[Any]:
+def _fetch_here(job: StatefulJob, sampled: Iterator[Any]) -> Iterator[Any]:
     yield from map(job.fetcher().fetch, sampled)
 
 # %% ../nbs/api/10_torch_loader.ipynb #c7803455
 class WinTorchDL(DataLoader[Any]):
     "A torch `DataLoader` that loads in parallel on every OS."
 
-    _ladder: Ladder
+    _planner: Planner
 
     @shows_options(DataLoader.__init__)
     def __init__(self, *args: Any, strategy: str = "auto", fallback: bool = True, **kwargs: Any) -> None:
         given = inspect.signature(DataLoader.__init__).bind(self, *args, **kwargs).arguments
         chosen = {"num_workers": given.pop("num_workers", None), "timeout": given.get("timeout", 0)}
-        self._ladder = Ladder(resolve({"strategy": strategy, "fallback": fallback, **chosen}))
+        self._planner = Planner(resolve({"strategy": strategy, "fallback": fallback, **chosen}))
         given.pop("multiprocessing_context", None)
         DataLoader.__init__(**given, num_workers=1)  # torch refuses `prefetch_factor` without workers
-        vars(self)["num_workers"] = _count(self._ladder.options)
+        vars(self)["num_workers"] = _count(self._planner.options)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("num_workers", "timeout") and "_iterator" in vars(self):
-            self._ladder = Ladder(resolve({name: value}, self._ladder.options), self._ladder)
+            self._planner = Planner(resolve({name: value}, self._planner.options), self._planner)
         super().__setattr__(name, value)
 
     def check_worker_number_rationality(self) -> None:
         "The plan caps the count, and says why."
 
     def _job(self, base_seed: int = 0) -> TorchJob:
-        pinned = isinstance(self.dataset, IterableDataset) or (self.worker_init_fn and not self._ladder.serial)
-        return PinnedJob(self, base_seed) if pinned else TorchJob(self)
+        stateful = isinstance(self.dataset, IterableDataset) or (self.worker_init_fn and not self._planner.serial)
+        return StatefulJob(self, base_seed) if stateful else TorchJob(self)
 
     def __iter__(self) -> Any:
-        if loading.plan_without_engine(self._ladder, self._job()):
+        if loading.plan_without_engine(self._planner, self._job()):
             return iter(self._as_stock())
         sampled = iter(self._index_sampler)
         base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))  # as torch draws it
-        if isinstance(job := self._job(base_seed), PinnedJob):
-            epoch = Epoch(self._ladder, job, job.groups(sampled), base_seed)
-            return _Batches(self, pinned_batches(epoch, _fetch_here(job, sampled)))
-        return _Batches(self, loading.load(self._ladder, job, job.groups(sampled), epoch_seed(base_seed)))
+        if isinstance(job := self._job(base_seed), StatefulJob):
+            epoch = Epoch(self._planner, job, job.groups(sampled), base_seed)
+            return _Batches(self, stateful_batches(epoch, _fetch_here(job, sampled)))
+        return _Batches(self, loading.load(self._planner, job, job.groups(sampled), epoch_seed(base_seed)))
 
     @property
     def plan(self) -> WorkerPlan:
         "The strategy and the number of workers in use, and why."
-        return loading.current_plan(self._ladder, self._job())
+        return loading.current_plan(self._planner, self._job())
 
     def start_workers(self) -> None:
         "Block until the workers are ready. The main process then stops covering for them."
-        loading.start_workers(self._ladder, self._job())
+        loading.start_workers(self._planner, self._job())
 
     def explain_workers(self) -> Explanation:
         "The plan, in words."
@@ -103,7 +103,7 @@ class WinTorchDL(DataLoader[Any]):
 
     def _stock_state(self) -> dict[str, Any]:
         state = {**vars(self), "num_workers": 0, "timeout": 0, "prefetch_factor": None, "persistent_workers": False}
-        del state["_ladder"]
+        del state["_planner"]
         return state
 
     def _as_stock(self) -> DataLoader[Any]:
@@ -121,7 +121,9 @@ class WinTorchDL(DataLoader[Any]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "WinTorchDL":
         made = memo[id(self)] = copy.copy(self)
-        vars(made).update(copy.deepcopy({name: value for name, value in vars(self).items() if name != "_ladder"}, memo))
+        vars(made).update(
+            copy.deepcopy({name: value for name, value in vars(self).items() if name != "_planner"}, memo)
+        )
         return made
 
 
@@ -130,10 +132,10 @@ def _count(options: Options) -> int:
     return plan_for(options, Machine.here())[0].num_workers if options.num_workers is None else options.num_workers
 
 
-def convert_torch(loader: DataLoader[Any], given: dict[str, Any], relative: Ladder | None = None) -> Any:
+def convert_torch(loader: DataLoader[Any], given: dict[str, Any], relative: Planner | None = None) -> Any:
     "A copy of `loader` on the engine. A subclass's own `__iter__` still runs, round ours."
     cls: Any = type(loader)
-    own = vars(loader).get("_ladder")
+    own = vars(loader).get("_planner")
     if not issubclass(cls, WinTorchDL):
         cls = WinTorchDL if cls is DataLoader else _subclass(cls)
     base = own.options if own else Options(timeout=loader.timeout)
@@ -141,7 +143,7 @@ def convert_torch(loader: DataLoader[Any], given: dict[str, Any], relative: Ladd
         base = replace(base, num_workers=loader.num_workers)  # here the count decides which batches come
     made, options = object.__new__(cls), resolve(given, base)
     vars(made).update(
-        vars(loader), _ladder=Ladder(options, relative or own), _iterator=None, num_workers=_count(options)
+        vars(loader), _planner=Planner(options, relative or own), _iterator=None, num_workers=_count(options)
     )
     return made
 

@@ -22,11 +22,11 @@ from fastprogress.fastprogress import progress_bar
 
 from .adapters.fastai_job import LoaderJob
 from .adapters.steps import item_steps
-from .analysis.graph import Survey
+from .analysis.graph import ObjectGraph
 from .errors import WorkerFallbackWarning
 from .loaders import convert
 from .planning.options import Options
-from .snapshot.rollback import Checkpoint
+from .snapshot.rollback import Rollback
 from .system.machine import Machine
 from .work.job import Job
 from .work.seeding import GLOBAL_GENERATORS, one_torch_thread, preserved
@@ -50,7 +50,7 @@ def items_per_second(loader: Any, seconds: float) -> float:
     loader.start_workers()
     with closing(batch for batch in loader) as batches:
         for _ in itertools.islice(batches, 18):  # the check takes 16 at most
-            if loader._ladder.trusted or loader.plan.strategy == "serial":
+            if loader._planner.trusted or loader.plan.strategy == "serial":
                 break
     items, began = 0, time.perf_counter()
     while True:
@@ -67,7 +67,7 @@ def time_transforms(loader: Any, seconds: float) -> pd.Series:
     "Milliseconds for one item in each step, slowest first."
     spent: Counter[str] = Counter()
     count, deadline = 0, time.perf_counter() + seconds
-    splittable = isinstance(loader, DataLoader) and not LoaderJob(loader).unsplit
+    splittable = isinstance(loader, DataLoader) and not LoaderJob(loader).why_not_split
     with one_torch_thread():
         for index in itertools.islice(loader.get_idxs(), 64) if splittable else ():
             count, began = count + 1, time.perf_counter_ns()
@@ -93,7 +93,7 @@ def time_workers(loader: Any, strategies: list[str] | None, counts: list[int] | 
         warnings.simplefilter("ignore", WorkerFallbackWarning)  # the table shows what each choice ended as
         for choice in progress_bar(choices, leave=False):
             trial = convert(loader, {"strategy": choice.strategy, "num_workers": choice.num_workers, "fallback": True})
-            trial._ladder.told = set()
+            trial._planner.warned = set()
             speed = items_per_second(trial, seconds)
             rows.setdefault((trial.plan.strategy, trial.plan.num_workers), speed)
         transforms = time_transforms(convert(loader, {}), seconds)
@@ -113,11 +113,11 @@ def time_workers(loader: Any, strategies: list[str] | None, counts: list[int] | 
 def _left_as_found(loader: Any) -> Iterator[None]:
     "Keep the random streams, the order that a loader holds, and what the user's pipeline records."
     job = LoaderJob(loader) if isinstance(loader, DataLoader) else Job()
-    parts = [value for name, value in vars(loader).items() if name != "_ladder"]
-    checkpoint = Checkpoint(Survey(job, parts))
+    parts = [value for name, value in vars(loader).items() if name != "_planner"]
+    rollback = Rollback(ObjectGraph(job, parts))
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
         with preserved(GLOBAL_GENERATORS), torch.random.fork_rng(devices):
             yield
     finally:
-        checkpoint.restore()
+        rollback.restore()

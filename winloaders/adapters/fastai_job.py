@@ -60,7 +60,7 @@ def overrides(loader: DataLoader, name: str) -> bool:
     "Does `loader` have another `name` than fastai's base class, leaving our mixin aside?"
     if name in vars(loader):
         return True
-    owner = next(cls for cls in type(loader).__mro__ if name in vars(cls) and "_ladder" not in vars(cls))
+    owner = next(cls for cls in type(loader).__mro__ if name in vars(cls) and "_planner" not in vars(cls))
     return owner is not DataLoader or is_users(vars(owner)[name])
 
 
@@ -83,13 +83,13 @@ class LoaderJob(Job):
             and _does_nothing(loader, "after_item")
             and (type(loader.dataset) is L or in_memory(loader.dataset))
         )
-        self.inert = plain_items and self.plain_collation and not self.regroups
+        self.in_memory = plain_items and self.plain_collation and not self.regroups
         if isinstance(loader, loaded_types("fastai.tabular.core.TabDataLoader")):
-            self.unsplit = "A tabular batch is one slice of a table, cheaper to make than to move."
+            self.why_not_split = "A tabular batch is one slice of a table, cheaper to make than to move."
         elif overrides(loader, "create_batches"):
-            self.unsplit = "The loader has its own create_batches, so its work can't be split between workers."
+            self.why_not_split = "The loader has its own create_batches, so its work can't be split between workers."
         elif not loader.indexed:
-            self.unsplit = "The dataset can only be iterated, so it can't be split between workers."
+            self.why_not_split = "The dataset can only be iterated, so it can't be split between workers."
 
     def make_item(self, index: Any) -> Any:
         item = self.loader.do_item(index)

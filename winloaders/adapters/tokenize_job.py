@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..engine import loading
-from ..engine.planner import Ladder
+from ..engine.planner import Planner
 from ..planning.options import Options
 from ..work.job import Job, describe_item
 
@@ -60,8 +60,8 @@ def tokenizer_with(options: Options) -> Any:
         job = _TokenizeJob(TokenizeWithRules(tok=tok, rules=rules, **kwargs), list(items))
         places = range(len(job.texts))
         groups = (places[start : start + _TEXTS_PER_TASK] for start in places[::_TEXTS_PER_TASK])
-        ladder = Ladder(replace(options, timeout=0))
-        batches = loading.load(ladder, job, groups, seed=0, workers=n_workers != 0 and job.length() > 1)
+        planner = Planner(replace(options, timeout=0))
+        batches = loading.load(planner, job, groups, seed=0, workers=n_workers != 0 and job.length() > 1)
         return enumerate(tokens for batch in batches for tokens in batch)
 
     return parallel_tokenize
@@ -72,7 +72,7 @@ _swapping = threading.RLock()
 
 @contextmanager
 def tokenizing_on_workers(options: Options) -> Iterator[None]:
-    "Have fastai tokenize through the engine meanwhile."
+    "Inside the block, fastai tokenizes on our workers."
     if (core := sys.modules.get("fastai.text.core")) is None:
         yield
         return

@@ -13,49 +13,49 @@ from typing import Any
 
 import torch
 
-from ..analysis.graph import Survey
-from .planner import Ladder
-from .tasks import Backlog
+from ..analysis.graph import ObjectGraph
+from .planner import Planner
+from .tasks import TaskQueue
 from ..executors.pool import Executor
 from ..executors.supervisor import Supervisor
-from ..work.job import Job, Made, Task
-from ..work.runner import Context, Record, runner_here
+from ..work.job import Job, Task, TaskResult
+from ..work.runner import EpochSettings, Record, runner_here
 
 # %% ../../nbs/api/7_engine/3_epoch.ipynb #c2ce5128
-Results = Generator[tuple[Task, Made], None, None]
+Results = Generator[tuple[Task, TaskResult], None, None]
 
 
 class Epoch:
     "One pass over a loader."
 
-    def __init__(self, ladder: Ladder, job: Job, groups: Iterable[Sequence[Any]], seed: int) -> None:
-        self.ladder, self.job, self.backlog = ladder, job, Backlog(job, groups)
-        self.context = Context(seed, torch.is_grad_enabled())
+    def __init__(self, planner: Planner, job: Job, groups: Iterable[Sequence[Any]], seed: int) -> None:
+        self.planner, self.job, self.queue = planner, job, TaskQueue(job, groups)
+        self.settings = EpochSettings(seed, torch.is_grad_enabled())
         self.length = job.length() or math.inf
-        self.look()
+        self.rescan()
 
-    def look(self) -> None:
-        "Survey the job as it is now."
-        self.survey = Survey(self.job)
-        self._generators = self.survey.generators()
+    def rescan(self) -> None:
+        "Walk the job again, as it is now."
+        self.graph = ObjectGraph(self.job)
+        self._generators = self.graph.generators()
 
-    def make_here(self, record: Record | None = None) -> tuple[Task, Made]:
+    def make_here(self, record: Record | None = None) -> tuple[Task, TaskResult]:
         "Take the next task, and make it in the main process."
-        task = self.backlog.pop()
-        with runner_here(self.job, self.context, self._generators) as runner:
+        task = self.queue.pop()
+        with runner_here(self.job, self.settings, self._generators) as runner:
             return task, runner.make(task, record)
 
-    def collate_here(self, number: int, items: list[Any]) -> Made:
-        with runner_here(self.job, self.context, self._generators) as runner:
+    def collate_here(self, number: int, items: list[Any]) -> TaskResult:
+        with runner_here(self.job, self.settings, self._generators) as runner:
             return runner.collate(number, items)
 
     @contextmanager
     def supervised(self, executor: Executor, size: int) -> Iterator[Supervisor]:
         "Up to `size` workers on `executor`'s snapshot."
         with executor.open(size) as session:
-            yield Supervisor(session, self.job, executor.strategy, self.ladder.shrink)
+            yield Supervisor(session, self.job, executor.strategy, self.planner.shrink)
 
     @property
-    def may_cover(self) -> bool:
+    def may_make_batches(self) -> bool:
         "May the main process make batches while workers start?"
-        return not (self.ladder.patient or self.ladder.options.timeout)
+        return not (self.planner.waits_for_workers or self.planner.options.timeout)

@@ -11,47 +11,47 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from .epoch import Epoch
-from .planner import Ladder
+from .planner import Planner
 from .scheduler import Scheduler
 from ..planning.causes import RuledOut
 from ..planning.plan import WorkerPlan
 from ..work.job import Job
 
 # %% ../../nbs/api/7_engine/8_loading.ipynb #ef35a4ce
-def plan_without_engine(ladder: Ladder, job: Job) -> WorkerPlan | None:
-    "The plan for a job that is best left to the loader's own code, if this is one."
-    if job.unsplit:
-        return WorkerPlan("serial", 0, job.unsplit)
-    if job.inert and (ladder.serial or ladder.options.strategy == "auto"):
+def plan_without_engine(planner: Planner, job: Job) -> WorkerPlan | None:
+    "A serial plan if the loader's own code should load `job`, or else `None`."
+    if job.why_not_split:
+        return WorkerPlan("serial", 0, job.why_not_split)
+    if job.in_memory and (planner.serial or planner.options.strategy == "auto"):
         return WorkerPlan("serial", 0, "The items are in memory, so batches are cheaper to make than to move.")
     return None
 
 
-def load(ladder: Ladder, job: Job, groups: Iterable[Sequence[Any]], seed: int, workers: bool = True) -> Iterator[Any]:
+def load(planner: Planner, job: Job, groups: Iterable[Sequence[Any]], seed: int, workers: bool = True) -> Iterator[Any]:
     "One epoch's batches, a batch for each of `groups` of indices."
-    return Scheduler(Epoch(ladder, job, groups, seed)).batches(workers)
+    return Scheduler(Epoch(planner, job, groups, seed)).batches(workers)
 
 
-def current_plan(ladder: Ladder, job: Job) -> WorkerPlan:
+def current_plan(planner: Planner, job: Job) -> WorkerPlan:
     "The plan of the latest epoch; before the first, the one that it would start with."
-    if plan := plan_without_engine(ladder, job) or ladder.plan:
+    if plan := plan_without_engine(planner, job) or planner.plan:
         return plan
-    epoch = Epoch(ladder, job, (), seed=0)
-    return ladder.choose(job, epoch.survey, epoch.context, commit=False)[0]
+    epoch = Epoch(planner, job, (), seed=0)
+    return planner.choose(job, epoch.graph, epoch.settings, commit=False)[0]
 
 
-def start_workers(ladder: Ladder, job: Job) -> None:
-    "Block until workers have loaded `job`, and from now on wait for workers in place of covering for them."
-    if plan_without_engine(ladder, job):
+def start_workers(planner: Planner, job: Job) -> None:
+    "Block until workers have loaded `job`. From then on, the main process waits for workers that are starting."
+    if plan_without_engine(planner, job):
         return
-    epoch, ladder.patient = Epoch(ladder, job, (), seed=0), True
-    ladder.notice(epoch.survey)
-    while executor := (choice := ladder.choose(job, epoch.survey, epoch.context))[1]:
+    epoch, planner.waits_for_workers = Epoch(planner, job, (), seed=0), True
+    planner.notice(epoch.graph)
+    while executor := (choice := planner.choose(job, epoch.graph, epoch.settings))[1]:
         try:
             with epoch.supervised(executor, choice[0].num_workers) as supervisor:
                 return supervisor.wait_for_all()
         except RuledOut as ruled_out:
-            ladder.rule_out(ruled_out.cause)
+            planner.rule_out(ruled_out.cause)
 
 # %% ../../nbs/api/7_engine/8_loading.ipynb #167184b5
 class Explanation(str):

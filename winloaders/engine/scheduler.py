@@ -11,82 +11,82 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from .check import Check, FailedAlone, watch_generators
+from .check import Check, FailedInWorker, watch_generators
 from .epoch import Epoch, Results
 from .tasks import assemble
 from ..executors.pool import Executor
-from ..executors.supervisor import Crashed, Moved, Supervisor
+from ..executors.supervisor import Crashed, ForkedMidEpoch, Supervisor
 from ..planning.causes import RuledOut
-from ..work.job import Made, Task
+from ..work.job import Task, TaskResult
 
 # %% ../../nbs/api/7_engine/6_scheduler.ipynb #8dc13879
 class Scheduler:
     "Delivers one epoch."
 
     def __init__(self, epoch: Epoch) -> None:
-        self._epoch, self._ladder, self._backlog = epoch, epoch.ladder, epoch.backlog
+        self._epoch, self._planner, self._queue = epoch, epoch.planner, epoch.queue
         self._seconds, self._items = 0.0, 0  # spent making items, wherever
 
     def batches(self, workers: bool) -> Iterator[Any]:
         "The epoch's batches. Without `workers`, the plan is left alone."
         with closing(self._results() if workers else self._serially()) as results:
-            yield from assemble(self._epoch.job, self._backlog, results, self._epoch.collate_here)
+            yield from assemble(self._epoch.job, self._queue, results, self._epoch.collate_here)
 
     def _results(self) -> Results:
-        epoch, ladder = self._epoch, self._ladder
-        ladder.notice(epoch.survey)
-        if self._backlog.peek(1) and not (ladder.serial or ladder.trusted or ladder.condemned):
+        epoch, planner = self._epoch, self._planner
+        planner.notice(epoch.graph)
+        if self._queue.peek(1) and not (planner.serial or planner.trusted or planner.serial_only):
             yield from watch_generators(epoch)
         while True:
-            plan, executor = ladder.choose(epoch.job, epoch.survey, epoch.context)
-            if not self._backlog.peek(1):
+            plan, executor = planner.choose(epoch.job, epoch.graph, epoch.settings)
+            if not self._queue.peek(1):
                 break
             try:
                 yield from self._on_workers(executor, plan.num_workers) if executor else self._serially(measure=True)
-                if not self._backlog.peek(1):
+                if not self._queue.peek(1):
                     break
                 continue
-            except Moved:
+            except ForkedMidEpoch:
                 continue
             except Crashed:
-                ladder.patient = True  # the main process must never meet that item
+                planner.waits_for_workers = True  # the main process must never meet that item
                 raise
             except RuledOut as ruled_out:
-                cause, retry = ruled_out.cause, isinstance(ruled_out, FailedAlone) and ruled_out.retry
+                cause, retry = ruled_out.cause, isinstance(ruled_out, FailedInWorker) and ruled_out.retry
             # Outside the handler, so that the user's exception comes with its own traceback alone.
             retried = [epoch.make_here()] if retry else []
-            ladder.rule_out(cause)
-            epoch.look()
-            ladder.choose(epoch.job, epoch.survey, epoch.context)  # warn, or raise, even if this batch is the last
+            planner.rule_out(cause)
+            epoch.rescan()
+            planner.choose(epoch.job, epoch.graph, epoch.settings)  # warn, or raise, even if this batch is the last
             yield from retried
         self._update_cost()
 
     def _serially(self, measure: bool = False) -> Results:
-        watch = measure and self._ladder.cheap
-        while self._backlog.peek(1):
+        watch = measure and self._planner.cheap
+        while self._queue.peek(1):
             yield self._counted(*self._epoch.make_here())
             if watch and self._seconds > 0.5:
                 self._update_cost()
-                if not self._ladder.cheap:
+                if not self._planner.cheap:
                     return  # later items have turned out slower than the first
 
     def _on_workers(self, executor: Executor, size: int) -> Results:
-        epoch, ladder = self._epoch, self._ladder
-        checked = executor.strategy in ladder.trusted
+        epoch, planner = self._epoch, self._planner
+        checked = executor.strategy in planner.trusted
         more = 0
         with epoch.supervised(executor, size) as supervisor:
             check = None if checked else Check(epoch, executor, supervisor)
             if check:
                 yield from check.make_reference()
-                if (plan := ladder.retune()).strategy == "serial":
+                if (plan := planner.retune()).strategy == "serial":
                     return
                 more = plan.num_workers - size
                 # The first batch comes before anything else is begun.
-                while epoch.may_cover and self._backlog.peek(1) and self._backlog.peek(1)[0].number == 0:
+                while epoch.may_make_batches and self._queue.peek(1) and self._queue.peek(1)[0].number == 0:
                     yield epoch.make_here()
-            if epoch.may_cover and executor.strategy == "spawn":
+            if epoch.may_make_batches and executor.strategy == "spawn":
                 while supervisor.importing():
-                    if not self._backlog.peek(1):
+                    if not self._queue.peek(1):
                         return
                     yield epoch.make_here()
             if check:
@@ -95,31 +95,31 @@ class Scheduler:
             yield from self._stream(supervisor, executor.strategy)
 
     def _stream(self, supervisor: Supervisor, strategy: str) -> Results:
-        backlog, session = self._backlog, supervisor.session
-        self._share_out(backlog.peek(1), session.size)
-        while backlog.peek(1):
+        queue, session = self._queue, supervisor.session
+        self._share_out(queue.peek(1), session.size)
+        while queue.peek(1):
             ahead = self._epoch.job.prefetch * session.size + 1
-            if not backlog.exhausted and len(coming := backlog.peek(ahead + 2)) > ahead and backlog.exhausted:
+            if not queue.exhausted and len(coming := queue.peek(ahead + 2)) > ahead and queue.exhausted:
                 self._share_out(coming[-1:], session.size)
-            window = backlog.peek(ahead)
+            window = queue.peek(ahead)
             supervisor.want(window)
-            outcome = supervisor.outcome(window[0], self._ladder.options.timeout)
-            if not isinstance(outcome, Made):
-                raise FailedAlone(strategy, outcome, retry=True)
-            yield self._counted(backlog.pop(), outcome)
+            outcome = supervisor.outcome(window[0], self._planner.options.timeout)
+            if not isinstance(outcome, TaskResult):
+                raise FailedInWorker(strategy, outcome, retry=True)
+            yield self._counted(queue.pop(), outcome)
 
     def _share_out(self, tasks: list[Task], workers: int) -> None:
         "Let several workers make one batch: the first, which is waited for, and the last, while others would idle."
         for task in tasks if self._epoch.job.plain_collation else ():
             if (parts := min(workers, 4, len(task.indices) // 4)) > 1:
-                self._backlog.split(task, [len(task.indices) // parts] * (parts - 1))
+                self._queue.split(task, [len(task.indices) // parts] * (parts - 1))
 
-    def _counted(self, task: Task, made: Made) -> tuple[Task, Made]:
+    def _counted(self, task: Task, made: TaskResult) -> tuple[Task, TaskResult]:
         self._seconds, self._items = self._seconds + made.seconds, self._items + len(task.indices)
         return task, made
 
     def _update_cost(self) -> None:
-        cost = self._ladder.cost
+        cost = self._planner.cost
         if cost and self._items:
-            seconds = self._seconds / self._items * self._backlog.batch_size
-            self._ladder.cost = replace(cost, seconds=seconds, batches=self._epoch.length)
+            seconds = self._seconds / self._items * self._queue.batch_size
+            self._planner.cost = replace(cost, seconds=seconds, batches=self._epoch.length)

@@ -6,7 +6,7 @@
 __all__ = ['EXECUTORS', 'shutdown']
 
 # %% ../../nbs/api/6_executors/0_overview.ipynb #4ea39175
-from winloaders.executors.pool import Executor, dismiss_all
+from winloaders.executors.pool import Executor, stop_all
 from winloaders.executors.processes import Forked, Spawned, drop_kept
 from winloaders.executors.threads import Threaded
 
@@ -16,5 +16,5 @@ EXECUTORS: dict[str, type[Executor]] = {kind.strategy: kind for kind in (Spawned
 
 def shutdown() -> None:
     "Stop all workers and free their shared memory. Loaders start new ones when they next need them."
-    dismiss_all()
+    stop_all()
     drop_kept()

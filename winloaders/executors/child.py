@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..analysis.graph import Survey
+from ..analysis.graph import ObjectGraph
 from .messages import Failure, Unsendable, Warned, forward_output
 from .transport import Outbox, Table
 from ..registry import start_hooks
@@ -27,7 +27,7 @@ from ..system.channel import Channel
 from ..system.shared_memory import Block
 from ..system.watchdog import Status
 from ..work.job import Job
-from ..work.runner import Context, Runner
+from ..work.runner import EpochSettings, Runner
 
 # %% ../../nbs/api/6_executors/3_child.ipynb #22139313
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Inherited:
 class _Loaded:
     runner: Runner
     table: Table
-    settings: list[Setting] = field(default_factory=list)
+    attributes: list[Setting] = field(default_factory=list)
     cleanup: ExitStack = field(default_factory=ExitStack)
 
 # %% ../../nbs/api/6_executors/3_child.ipynb #6a21db8a
@@ -52,7 +52,7 @@ class _Server:
         self._channel, self._status, self._inherited = channel, status, inherited
         self._unpacker, self._outbox, self._sending = Unpacker(), Outbox(), threading.RLock()
         self._jobs: dict[int, _Loaded] = {}
-        self._active: int | None = None  # the job whose settings are in force
+        self._active: int | None = None  # the job whose module settings are in force
         self._quiet, self._table = False, Table([])
 
     def serve(self) -> None:
@@ -79,29 +79,29 @@ class _Server:
         with self._sending:
             self._channel.send(*packed)
 
-    def _load(self, number: int, blocks: list[Block], context: Context, *parcel: Any) -> None:
+    def _load(self, number: int, blocks: list[Block], settings: EpochSettings, *pickled: Any) -> None:
         self._quiet, self._active, self._table = False, None, Table([])
         with ExitStack() as cleanup:
             if self._inherited:
                 job, generators, table = self._inherited.job, self._inherited.generators, self._inherited.table
-                settings: list[Setting] = []
+                attributes: list[Setting] = []
                 for hook in list(start_hooks.values()):
                     hook()
             else:
                 with warnings.catch_warnings(record=True):  # the main process has shown those of the imports
-                    job, entries, settings = self._unpacker.open(parcel[0], blocks, parcel[1], cleanup)
-                apply_settings(settings)
-                generators, table = Survey(job).generators(), Table(entries)
+                    job, entries, attributes = self._unpacker.open(pickled[0], blocks, pickled[1], cleanup)
+                apply_settings(attributes)
+                generators, table = ObjectGraph(job).generators(), Table(entries)
             warnings.simplefilter("default")  # the main process's filters decide
             job.start()
-            runner = Runner(job, context, generators, self._status, number)
-            self._jobs[number], self._active = _Loaded(runner, table, settings, cleanup.pop_all()), number
+            runner = Runner(job, settings, generators, self._status, number)
+            self._jobs[number], self._active = _Loaded(runner, table, attributes, cleanup.pop_all()), number
         torch.set_num_threads(1)
 
     def _run(self, number: int, data: bytes) -> Any:
         loaded = self._jobs[number]
         if self._active != number:
-            apply_settings(loaded.settings)
+            apply_settings(loaded.attributes)
         self._active, self._table = number, loaded.table
         request = loaded.table.loads(data)
         self._quiet = getattr(request, "quiet", False)

@@ -20,7 +20,7 @@ class Cause:
     rules_out: frozenset[str]
     what: str
     fix: str = ""
-    expected: bool = False  # `'auto'` steps round it without a warning
+    expected: bool = False  # under `'auto'`, it gets no warning
     detail: str = ""  # may vary between two sightings of one cause
 
     def __str__(self) -> str:
@@ -36,7 +36,7 @@ class RuledOut(Exception):
 
 # %% ../../nbs/api/2_planning/2_causes.ipynb #4ee6922a
 def lost_on_the_way(strategy: str, did: str, detail: str) -> Cause:
-    "The cause for a worker that `did` something that the main process doesn't."
+    "The cause to report when a worker `did` something that the main process doesn't do."
     if strategy == "threads":
         fix = "To use threads, build what is bound to one thread with per_worker(lambda: ...)."
         return Cause(frozenset({strategy}), f"A thread {did}.", fix, detail=detail)

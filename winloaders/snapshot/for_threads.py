@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..analysis.graph import Survey
+from ..analysis.graph import ObjectGraph
 from ..analysis.handles import LOCK_REDUCERS, opened
 from ..analysis.objects import loaded_types
 from ..analysis.rules import consumed, open_handles
@@ -77,7 +77,7 @@ def _keeps_a_draw(kind: type) -> bool:
     return bool(stores) or hasattr(kind, "before_call")
 
 
-def _unsafe_in(shared: Survey, job: Job) -> list[Any]:
+def _unsafe_in(shared: ObjectGraph, job: Job) -> list[Any]:
     transforms = [part for kind, group in shared.groups.items() if _keeps_a_draw(kind) for part in group]
     safe = (*_safe_types(), type)
     found = [*shared.generators(), *open_handles(shared), *transforms, *opaque_in(shared, job)]
@@ -87,9 +87,9 @@ def _unsafe_in(shared: Survey, job: Job) -> list[Any]:
 _KNOWN_INNARDS = {"builtins", "weakref", "_abc", "typing", "functools", "numpy", "pandas", "pyarrow", "plum", "torch"}
 
 
-def opaque_in(survey: Survey, job: Job) -> Iterator[Any]:
+def opaque_in(graph: ObjectGraph, job: Job) -> Iterator[Any]:
     "Native objects that can't be pickled, so that nothing is known of their state."
-    for kind, group in survey.groups.items():
+    for kind, group in graph.groups.items():
         if str(kind.__module__).partition(".")[0] in _KNOWN_INNARDS or issubclass(kind, (*_CODE, *_safe_types())):
             continue
         pickler = JobPickler(io.BytesIO(), job)
@@ -100,10 +100,10 @@ def opaque_in(survey: Survey, job: Job) -> Iterator[Any]:
             yield from group
 
 
-def unrebuildable(survey: Survey) -> list[Any]:
+def unrebuildable(graph: ObjectGraph) -> list[Any]:
     "The objects whose own recipe for being unpickled fails."
     found = []
-    for kind, group in survey.groups.items():
+    for kind, group in graph.groups.items():
         hooks = [base for base in kind.__mro__ if vars(base).keys() & {"__reduce__", "__reduce_ex__", "__setstate__"}]
         if kind in reducers or (hooks and is_users(hooks[0])):
             try:
@@ -116,21 +116,21 @@ def unrebuildable(survey: Survey) -> list[Any]:
 class Copies:
     "Makes a copy of a job for each thread. Raises `RuledOut` if it can't."
 
-    def __init__(self, job: Job, survey: Survey) -> None:
-        self._job, self._survey = job, survey
+    def __init__(self, job: Job, graph: ObjectGraph) -> None:
+        self._job, self._graph = job, graph
         self.uncopied: list[Any] = []
         self._pickle([])
         try:
             self._try_copy()
         except Exception:
-            self.uncopied += unrebuildable(survey)
+            self.uncopied += unrebuildable(graph)
             self._pickle([])
             try:
                 self._try_copy()
             except Exception as error:
                 what = f"The pipeline can't be copied for threads ({type(error).__name__}: {error})."
                 raise RuledOut(Cause(frozenset({"threads"}), what, "Build that part with per_worker.")) from None
-        self.shared = Survey(job, self._table)
+        self.shared = ObjectGraph(job, self._table)
         self._refuse_iterators()
         self.unsafe = [*self.uncopied, *_unsafe_in(self.shared, job)]
         self._stages: list[str] = []
@@ -149,7 +149,7 @@ class Copies:
         "What the user should know about the lock."
         if not self.unsafe:
             return ""
-        stages, name = " and ".join(self._stages) or "each item", self._survey.name(self.unsafe[0])
+        stages, name = " and ".join(self._stages) or "each item", self._graph.name(self.unsafe[0])
         return f"Threads share {name}, so {stages} runs under a lock; per_worker lifts that."
 
     def _pickle(self, share: list[Any]) -> None:
@@ -159,9 +159,9 @@ class Copies:
                 copier.dump(self._job)
             except Exception as error:
                 known = {id(part) for part in self.uncopied}
-                alike = self._survey.groups.get(type(copier.last), [])
+                alike = self._graph.groups.get(type(copier.last), [])
                 if not (new := [part for part in alike if id(part) not in known]):
-                    what = f"{self._survey.name(copier.last)} can't be copied for threads ({error})."
+                    what = f"{self._graph.name(copier.last)} can't be copied for threads ({error})."
                     raise RuledOut(Cause(frozenset({"threads"}), what, "Build it with per_worker.")) from None
                 self.uncopied += new
             else:
@@ -180,17 +180,17 @@ class Copies:
             opened.reset(token)
 
     def _refuse_iterators(self) -> None:
-        "A trial would use up a native iterator, and no checkpoint can rewind one."
+        "A trial would use up a native iterator, and no rollback can rewind one."
         for kind, group in self.shared.groups.items():
             native = kind.__module__ in ("builtins", "itertools", "_csv") and kind is not types.GeneratorType
             if native and issubclass(kind, Iterator):
-                raise RuledOut(consumed(self._survey, group[0]))
+                raise RuledOut(consumed(self._graph, group[0]))
 
     def _stages_to_lock(self) -> list[str]:
         "The stages that hold something unsafe; none if the lock must cover whole items."
         unsafe = {id(part) for part in self.unsafe}
-        if any(id(generator) in unsafe for generator in self._survey.generators()):
+        if any(id(generator) in unsafe for generator in self._graph.generators()):
             return []  # it is seeded at the start of the item
         stages = self._job.stages()
-        held = [name for name, parts in stages.items() if any(map(Survey(self._job, [parts]).has, self.unsafe))]
+        held = [name for name, parts in stages.items() if any(map(ObjectGraph(self._job, [parts]).has, self.unsafe))]
         return [] if "" in held else held

@@ -151,6 +151,7 @@ def fork(theirs: Channel, status: Status, serve: Serve) -> Process:
         os.environ.update(WORKER_ENVIRONMENT)
         watch_parent(parent, status, on_main_thread)
         serve(Channel(theirs._end), status)
+        os._exit(0)
     finally:
         if os.getpid() != parent:
             os._exit(1)
