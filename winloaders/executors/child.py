@@ -19,7 +19,7 @@ import torch
 
 from ..analysis.graph import ObjectGraph
 from .messages import Failure, Unsendable, Warned, forward_output
-from .transport import Outbox, Table
+from .transport import Outbox, ReplyTable
 from ..registry import start_hooks
 from ..snapshot.for_spawn import Unpacker
 from ..snapshot.process_state import Setting, apply_settings
@@ -36,13 +36,13 @@ class Inherited:
 
     job: Job
     generators: list[Any]
-    table: Table
+    table: ReplyTable
 
 
 @dataclass
 class _Loaded:
     runner: Runner
-    table: Table
+    table: ReplyTable
     attributes: list[Setting] = field(default_factory=list)
     cleanup: ExitStack = field(default_factory=ExitStack)
 
@@ -53,7 +53,7 @@ class _Server:
         self._unpacker, self._outbox, self._sending = Unpacker(), Outbox(), threading.RLock()
         self._jobs: dict[int, _Loaded] = {}
         self._active: int | None = None  # the job whose module settings are in force
-        self._quiet, self._table = False, Table([])
+        self._quiet, self._table = False, ReplyTable()
 
     def serve(self) -> None:
         forward_output(self._send_output)
@@ -80,7 +80,7 @@ class _Server:
             self._channel.send(*packed)
 
     def _load(self, number: int, blocks: list[Block], settings: EpochSettings, *pickled: Any) -> None:
-        self._quiet, self._active, self._table = False, None, Table([])
+        self._quiet, self._active, self._table = False, None, ReplyTable()
         with ExitStack() as cleanup:
             if self._inherited:
                 job, generators, table = self._inherited.job, self._inherited.generators, self._inherited.table
@@ -91,7 +91,7 @@ class _Server:
                 with warnings.catch_warnings(record=True):  # the main process has shown those of the imports
                     job, entries, attributes = self._unpacker.open(pickled[0], blocks, pickled[1], cleanup)
                 apply_settings(attributes)
-                generators, table = ObjectGraph(job).generators(), Table(entries)
+                generators, table = ObjectGraph(job).generators(), ReplyTable(entries)
             warnings.simplefilter("default")  # the main process's filters decide
             job.start()
             runner = Runner(job, settings, generators, self._status, number)
@@ -112,7 +112,7 @@ class _Server:
             return
         with suppress(Exception):
             self._jobs.pop(number).cleanup.close()
-        self._active, self._table = None, Table([])
+        self._active, self._table = None, ReplyTable()
         apply_settings([])
         gc.collect()  # a loader is full of cycles, and may hold a large block
 

@@ -21,7 +21,7 @@ from ..analysis.graph import ObjectGraph
 from .child import Inherited, serve
 from .messages import Failure, Unsendable
 from .pool import Executor, Pool, Session, Worker, WorkerDied, own_session
-from .transport import Inbox, Table
+from .transport import Inbox, ReplyTable
 from ..snapshot.for_spawn import PickledJob, packed_lists
 from ..snapshot.process_state import Reloads
 from ..system.channel import Channel
@@ -37,7 +37,7 @@ class SessionJob:
     "What a session's worker processes need."
 
     settings: EpochSettings
-    table: Table
+    table: ReplyTable
     pickled: PickledJob | None = None  # for spawned workers
 
 
@@ -200,7 +200,9 @@ class Spawned(Executor):
         _spawned.refresh()
         self._pickled.seal()
         _spawned.kept[self._key] = self._pickled.lists, self._pickled.blocks
-        session = Session(_spawned.pool, SessionJob(self._settings, Table(self._pickled.table), self._pickled), size)
+        session = Session(
+            _spawned.pool, SessionJob(self._settings, ReplyTable(self._pickled.table), self._pickled), size
+        )
         try:
             yield session
         finally:
@@ -211,7 +213,7 @@ class Forked(Executor):
     strategy = "fork"
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
-        self._inherited, self._settings = Inherited(job, graph.generators(), Table(graph.users_code())), settings
+        self._inherited, self._settings = Inherited(job, graph.generators(), ReplyTable(graph.users_code())), settings
 
     @contextmanager
     def open(self, size: int) -> Iterator[Session]:

@@ -32,7 +32,7 @@ from ..analysis.objects import is_atom
 from ..analysis.user_code import is_users, users_modules
 from ..planning.causes import Cause, RuledOut
 from ..registry import keep_built, per_worker_keys, start_hooks
-from .pickling import LARGE_BUFFER, JobPickler, Unpickler
+from .pickling import LARGE_BUFFER, JobPickler, Table, TablePickler
 from .process_state import ProcessState, Setting, apply_settings, imported_by_name, settings_in
 from ..system.shared_memory import Block, as_bytes, room_for, slots
 from ..work.job import Job
@@ -118,7 +118,10 @@ class PickledJob:
         self._refuse_shared_tensors()
         long_lists = [items for items in graph.groups.get(list, []) if len(items) >= LONG_LIST]
         packed = {id(items): found for items in long_lists if (found := _packed(items))}
-        self.lists, self._places = list(packed.values()), {key: place for place, key in enumerate(packed)}
+        self.lists, self._long_lists = (
+            list(packed.values()),
+            Table(items for items in long_lists if id(items) in packed),
+        )
         self.blocks: list[Block] = []
         self._buffers: list[Any] = []
         with _running_modules_by_value():
@@ -155,8 +158,8 @@ class PickledJob:
         return not large
 
     def _pickler(self, file: io.BytesIO, buffer_callback: Any) -> JobPickler:
-        if self._places:  # a call for every object isn't free
-            return _ListPickler(file, self._job, buffer_callback, self._places)
+        if self.lists:  # a call for every object isn't free
+            return TablePickler(file, self._job, self._long_lists, buffer_callback)
         return JobPickler(file, self._job, buffer_callback)
 
     def _dump(self, pickler: JobPickler, part: object, root: str = "") -> None:
@@ -188,15 +191,6 @@ class PickledJob:
             raise RuledOut(Cause(frozenset({"spawn"}), what, "If a copy will do, use tensor.clone() in its place."))
 
 # %% ../../nbs/api/5_snapshot/3_for_spawn.ipynb #d5f0aef0
-class _ListPickler(JobPickler):
-    def __init__(self, file: io.BytesIO, job: Job, buffer_callback: Any, places: dict[int, int]) -> None:
-        self._places = places
-        super().__init__(file, job, buffer_callback)
-
-    def persistent_id(self, part: object) -> int | None:
-        return self._places.get(id(part))
-
-
 def _is_users_code(part: Any) -> bool:
     return issubclass(type(part), type | types.FunctionType) and is_users(part)
 
@@ -243,8 +237,8 @@ class Unpacker:
         buffers: dict[int, Any] = dict(message.loose)
         for block, layout in zip(blocks, message.layouts):
             buffers.update(zip(layout, slots(block, list(layout.values()))))
-        table = [self._lists[key].copy() for key in message.list_keys]
-        unpickler = Unpickler(message.data, table, [buffers[place] for place in sorted(buffers)])
+        long_lists = Table(self._lists[key].copy() for key in message.list_keys)
+        unpickler = long_lists.reader(message.data, [buffers[place] for place in sorted(buffers)])
         opened.set(cleanup)
         (job, settings), table = unpickler.load(), unpickler.load()
         keep_built(message.per_worker_keys)

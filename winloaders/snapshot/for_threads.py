@@ -27,7 +27,7 @@ from ..analysis.user_code import is_users, names_in
 from ..planning.causes import Cause, RuledOut
 from ..registry import PerWorker, Registered, reducers
 from .for_spawn import LONG_LIST
-from .pickling import JobPickler, Unpickler
+from .pickling import JobPickler, Table, TablePickler
 from ..work.job import Job
 
 # %% ../../nbs/api/5_snapshot/4_for_threads.ipynb #c3805991
@@ -41,18 +41,15 @@ def _safe_types() -> tuple[type, ...]:
     return (*LOCK_REDUCERS, threading.local, threading.Semaphore, random.SystemRandom, *loaded_types(*names))
 
 
-class _Copier(JobPickler):
+class _Copier(TablePickler):
     def __init__(self, job: Job, share: list[Any]) -> None:
         self.file, self._always = io.BytesIO(), (*_CODE, *_safe_types())
-        self.shared = list(share)
-        self._places = {id(part): place for place, part in enumerate(share)}
-        super().__init__(self.file, job)
+        super().__init__(self.file, job, Table(share))
 
     def persistent_id(self, part: Any) -> int | None:
-        if id(part) not in self._places and self._shares(part):
-            self._places[id(part)] = len(self.shared)
-            self.shared.append(part)
-        return self._places.get(id(part))
+        if self.table.place(part) is None and self._shares(part):
+            self.table.add(part)
+        return self.table.place(part)
 
     def _shares(self, part: Any) -> bool:
         kind = type(part)
@@ -130,7 +127,7 @@ class Copies:
             except Exception as error:
                 what = f"The pipeline can't be copied for threads ({type(error).__name__}: {error})."
                 raise RuledOut(Cause(frozenset({"threads"}), what, "Build that part with per_worker.")) from None
-        self.shared = ObjectGraph(job, self._table)
+        self.shared = ObjectGraph(job, self._table.entries)
         self._refuse_iterators()
         self.unsafe = [*self.uncopied, *_unsafe_in(self.shared, job)]
         self._stages: list[str] = []
@@ -165,7 +162,7 @@ class Copies:
                     raise RuledOut(Cause(frozenset({"threads"}), what, "Build it with per_worker.")) from None
                 self.uncopied += new
             else:
-                self._data, self._table = copier.file.getvalue(), copier.shared
+                self._data, self._table = copier.file.getvalue(), copier.table
                 return
 
     def _try_copy(self) -> None:
@@ -175,7 +172,7 @@ class Copies:
     def _copy(self, cleanup: ExitStack) -> Job:
         token = opened.set(cleanup)
         try:
-            return Unpickler(self._data, self._table).load()
+            return self._table.reader(self._data).load()
         finally:
             opened.reset(token)
 
