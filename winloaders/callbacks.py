@@ -6,8 +6,6 @@
 __all__ = ['WAITING_SHARE', 'AutoWorkersCallback', 'LoaderStatsCallback']
 
 # %% ../nbs/api/15_callbacks.ipynb #74f03295
-import copy
-import copyreg
 import time
 import weakref
 from typing import Any
@@ -18,34 +16,27 @@ from fastai.data.load import DataLoader
 from fastai.torch_core import find_bs
 from fastcore.imports import noop
 
+from .adapters.stock import PicklesAsStock
+from .engine.loading import EngineLoader
 from .engine.planner import Planner
-from .loaders import EngineMixin, planner_for, view_of
+from .loaders import planner_for, view_of
 from .planning.options import resolve, shows_options
 from .planning.plan import WorkerPlan
-from .torch_loader import WinTorchDL, convert_torch
+from .torch_loader import convert_torch
 
-# %% ../nbs/api/15_callbacks.ipynb #b8db7740
-class _PicklesAsPlain(Callback):
-    "In a pickle it becomes a callback that does nothing, so that an export opens without this package."
+# %% ../nbs/api/15_callbacks.ipynb #f5947df5
+class _PicklesAsPlain(PicklesAsStock, Callback):
+    "In a pickle it becomes a callback that does nothing."
 
-    def __reduce_ex__(self, protocol: object) -> Any:
-        return copyreg._reconstructor, (Callback, object, None), {"learn": self.learn}  # type: ignore[attr-defined]
-
-    def __copy__(self) -> Any:
-        made = object.__new__(type(self))
-        made.__dict__.update(vars(self))
-        return made
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        made = memo[id(self)] = copy.copy(self)
-        made.__dict__["learn"] = copy.deepcopy(self.learn, memo)
-        return made
+    def _as_pickled(self) -> tuple[type, dict[str, Any]]:
+        return Callback, {"learn": self.learn}
 
 # %% ../nbs/api/15_callbacks.ipynb #d5fa8730
 class AutoWorkersCallback(_PicklesAsPlain):
     "Loads in parallel while a Learner fits or predicts. It leaves `learn.dls` unchanged."
 
     order = 12  # after `DistributedTrainer` has wrapped the loader
+    _not_deep_copied = ("_family", "_planners")
 
     @shows_options()
     def __init__(self, **options: Any) -> None:
@@ -54,7 +45,7 @@ class AutoWorkersCallback(_PicklesAsPlain):
 
     def before_train(self) -> None:
         loader = self.learn.dl
-        if isinstance(loader, EngineMixin | WinTorchDL):
+        if isinstance(loader, EngineLoader):
             return
         if isinstance(loader, DataLoader):
             if loader not in self._planners:

@@ -6,8 +6,6 @@
 __all__ = ['Loaders', 'wraps_factories', 'WinDataLoaders']
 
 # %% ../nbs/api/13_dataloaders.ipynb #ad67b6c4
-import copy
-import copyreg
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -17,12 +15,11 @@ import torch
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 
-from .adapters.fastai_job import stock_class
+from .adapters.stock import PicklesAsStock, stock_class
 from .adapters.tokenize_job import tokenizing_on_workers
-from .engine.loading import Explanation
-from .loaders import EngineMixin, convert
+from .engine.loading import EngineLoader, Explanation
+from .loaders import convert
 from .planning.options import resolve, shows_options, take_options
-from .torch_loader import WinTorchDL
 from .tuning import Timings, time_workers
 
 # %% ../nbs/api/13_dataloaders.ipynb #ab76c543
@@ -52,7 +49,7 @@ def _factory(stock: type, name: str) -> Callable[..., Any]:
 
 # %% ../nbs/api/13_dataloaders.ipynb #899601bc
 @wraps_factories
-class WinDataLoaders(DataLoaders):
+class WinDataLoaders(PicklesAsStock, DataLoaders):
     "`DataLoaders` whose loaders load in parallel on every OS."
 
     _stock = DataLoaders
@@ -93,23 +90,7 @@ class WinDataLoaders(DataLoaders):
 
     def _ours(self) -> dict[str, Any]:
         names = ["train", "valid", *(f"loader {place}" for place in range(2, len(self.loaders)))]
-        return {
-            name: loader for name, loader in zip(names, self.loaders) if isinstance(loader, EngineMixin | WinTorchDL)
-        }
-
-    def __reduce_ex__(self, protocol: object) -> Any:
-        "Pickle as the stock class, so that an export opens without this package."
-        return copyreg._reconstructor, (stock_class(type(self)), object, None), vars(self)  # type: ignore[attr-defined]
-
-    def __copy__(self) -> "WinDataLoaders":
-        made = object.__new__(type(self))
-        made.__dict__.update(vars(self))
-        return made
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "WinDataLoaders":
-        made = memo[id(self)] = object.__new__(type(self))
-        made.__dict__.update(copy.deepcopy(vars(self), memo))
-        return made
+        return {name: loader for name, loader in zip(names, self.loaders) if isinstance(loader, EngineLoader)}
 
 
 def _converted(loaders: Any, options: dict[str, Any], keep_ours: bool = False) -> list[Any]:
@@ -117,7 +98,7 @@ def _converted(loaders: Any, options: dict[str, Any], keep_ours: bool = False) -
     resolve(options)
     made, relative = [], None
     for loader in loaders:
-        kept = keep_ours and isinstance(loader, EngineMixin | WinTorchDL)
+        kept = keep_ours and isinstance(loader, EngineLoader)
         if not kept and isinstance(loader, DataLoader | torch.utils.data.DataLoader):
             loader = convert(loader, options, relative)
             relative = relative or loader._planner

@@ -7,7 +7,6 @@ __all__ = ['without_workers', 'EngineMixin', 'WinDL', 'planner_for', 'convert', 
 
 # %% ../nbs/api/11_loaders.ipynb #457d29a3
 import copy
-import copyreg
 import threading
 import types
 import weakref
@@ -21,13 +20,13 @@ from fastai.data.load import DataLoader, _FakeLoader
 from fastai.data.transforms import IntToFloatTensor, Normalize
 from fastcore.basics import chunked
 
-from .adapters.fastai_job import LoaderJob, overrides, stock_class
+from .adapters.fastai_job import LoaderJob, overrides
+from .adapters.stock import PicklesAsStock, stock_class
 from .analysis.objects import loaded_types
 from .engine import loading
-from .engine.loading import Explanation
+from .engine.loading import EngineLoader
 from .engine.planner import Planner
 from .planning.options import Options, resolve, shows_options, take_options
-from .planning.plan import WorkerPlan
 from .torch_loader import convert_torch
 from .work.seeding import epoch_seed, one_torch_thread
 
@@ -66,13 +65,13 @@ def _spare_cores(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
 _END = object()
 
 # %% ../nbs/api/11_loaders.ipynb #e7a9acd0
-class EngineMixin:
+class EngineMixin(EngineLoader, PicklesAsStock):
     "Makes a fastai loader load through the engine."
 
     # Slots, so that a view can share the `__dict__` of a stock loader and leave it as it is.
     __slots__ = ("fake_l", "_planner")
+    _not_deep_copied = ("it",)
     fake_l: Any
-    _planner: Planner
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = resolve(take_options(kwargs))
@@ -84,18 +83,8 @@ class EngineMixin:
         like = like or self.fake_l
         self._planner, self.fake_l = planner, _FakeLoader(self, like.pin_memory, 0, 0, False, like.pin_memory_device)
 
-    @property
-    def plan(self) -> WorkerPlan:
-        "The strategy and the number of workers in use, and why."
-        return loading.current_plan(self._planner, LoaderJob(_working_part(self)))
-
-    def start_workers(self) -> None:
-        "Block until the workers are ready. The main process then stops covering for them."
-        loading.start_workers(self._planner, LoaderJob(_working_part(self)))
-
-    def explain_workers(self) -> Explanation:
-        "The plan, in words."
-        return Explanation.of({"loader": self.plan})
+    def _as_job(self) -> LoaderJob:
+        return LoaderJob(_working_part(self))
 
     def __iter__(self) -> Iterator[Any]:
         batches = super().__iter__()  # type: ignore[misc]
@@ -124,12 +113,11 @@ class EngineMixin:
             made._planner, vars(made)["timeout"] = Planner(options, self._planner), options.timeout
         return made
 
-    def __reduce_ex__(self, protocol: object) -> Any:
-        "Pickle as the stock class, so that an export opens without this package."
+    def _as_pickled(self) -> tuple[type, dict[str, Any]]:
         state = {name: value for name, value in vars(self).items() if name != "it"}
         cls = stock_class(type(self))
         extra = {"_options": vars(self._planner.options)} if issubclass(cls, EngineMixin) else {"timeout": 0}
-        return copyreg._reconstructor, (cls, object, None), {**state, **extra, "fake_l": self.fake_l}  # type: ignore[attr-defined]
+        return cls, {**state, **extra, "fake_l": self.fake_l}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         "Only a user's subclass of `WinDL` is unpickled as itself."
@@ -140,11 +128,9 @@ class EngineMixin:
     def __copy__(self) -> Any:
         return _clone(self, Planner(self._planner.options, self._planner))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        made = memo[id(self)] = object.__new__(type(self))
-        vars(made).update(copy.deepcopy({name: value for name, value in vars(self).items() if name != "it"}, memo))
-        made._attach(Planner(self._planner.options, self._planner), self.fake_l)
-        return made
+    def _finish_copy(self, original: Any) -> None:
+        vars(self).pop("it", None)
+        self._attach(Planner(original._planner.options, original._planner), original.fake_l)
 
 # %% ../nbs/api/11_loaders.ipynb #85a07521
 class WinDL(EngineMixin, TfmdDL):

@@ -6,8 +6,6 @@
 __all__ = ['WinTorchDL', 'convert_torch']
 
 # %% ../nbs/api/10_torch_loader.ipynb #c20bfe05
-import copy
-import copyreg
 import inspect
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,14 +19,15 @@ from torch.utils.data import (
     _utils,
 )
 
+from .adapters.stock import PicklesAsStock
 from .adapters.torch_job import StatefulJob, TorchJob
 from .engine import loading
 from .engine.epoch import Epoch
-from .engine.loading import Explanation
+from .engine.loading import EngineLoader
 from .engine.planner import Planner
 from .engine.stateful import stateful_batches
 from .planning.options import Options, resolve, shows_options
-from .planning.plan import WorkerPlan, plan_for
+from .planning.plan import plan_for
 from .system.machine import Machine
 from .work.seeding import epoch_seed
 
@@ -52,10 +51,10 @@ def _fetch_here(job: StatefulJob, sampled: Iterator[Any]) -> Iterator[Any]:
     yield from map(job.fetcher().fetch, sampled)
 
 # %% ../nbs/api/10_torch_loader.ipynb #c7803455
-class WinTorchDL(DataLoader[Any]):
+class WinTorchDL(EngineLoader, PicklesAsStock, DataLoader[Any]):
     "A torch `DataLoader` that loads in parallel on every OS."
 
-    _planner: Planner
+    _not_deep_copied = ("_planner",)
 
     @shows_options(DataLoader.__init__)
     def __init__(self, *args: Any, strategy: str = "auto", fallback: bool = True, **kwargs: Any) -> None:
@@ -74,32 +73,19 @@ class WinTorchDL(DataLoader[Any]):
     def check_worker_number_rationality(self) -> None:
         "The plan caps the count, and says why."
 
-    def _job(self, base_seed: int = 0) -> TorchJob:
+    def _as_job(self, base_seed: int = 0) -> TorchJob:
         stateful = isinstance(self.dataset, IterableDataset) or (self.worker_init_fn and not self._planner.serial)
         return StatefulJob(self, base_seed) if stateful else TorchJob(self)
 
     def __iter__(self) -> Any:
-        if loading.plan_without_engine(self._planner, self._job()):
+        if loading.plan_without_engine(self._planner, self._as_job()):
             return iter(self._as_stock())
         sampled = iter(self._index_sampler)
         base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))  # as torch draws it
-        if isinstance(job := self._job(base_seed), StatefulJob):
+        if isinstance(job := self._as_job(base_seed), StatefulJob):
             epoch = Epoch(self._planner, job, job.groups(sampled), base_seed)
             return _Batches(self, stateful_batches(epoch, _fetch_here(job, sampled)))
         return _Batches(self, loading.load(self._planner, job, job.groups(sampled), epoch_seed(base_seed)))
-
-    @property
-    def plan(self) -> WorkerPlan:
-        "The strategy and the number of workers in use, and why."
-        return loading.current_plan(self._planner, self._job())
-
-    def start_workers(self) -> None:
-        "Block until the workers are ready. The main process then stops covering for them."
-        loading.start_workers(self._planner, self._job())
-
-    def explain_workers(self) -> Explanation:
-        "The plan, in words."
-        return Explanation.of({"loader": self.plan})
 
     def _stock_state(self) -> dict[str, Any]:
         state = {**vars(self), "num_workers": 0, "timeout": 0, "prefetch_factor": None, "persistent_workers": False}
@@ -111,20 +97,14 @@ class WinTorchDL(DataLoader[Any]):
         vars(stock).update(self._stock_state())
         return stock
 
-    def __reduce_ex__(self, protocol: object) -> Any:
-        "Pickle as the stock class without workers, so that an export opens without this package."
-        stock = next(cls for cls in type(self).__mro__ if not issubclass(cls, WinTorchDL))
-        return copyreg._reconstructor, (stock, object, None), self._stock_state()  # type: ignore[attr-defined]
-
-    def __copy__(self) -> "WinTorchDL":
-        return convert_torch(self, {})
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "WinTorchDL":
-        made = memo[id(self)] = copy.copy(self)
-        vars(made).update(
-            copy.deepcopy({name: value for name, value in vars(self).items() if name != "_planner"}, memo)
+    def _as_pickled(self) -> tuple[type, dict[str, Any]]:
+        stock = next(
+            cls for cls in type(self).__mro__ if issubclass(cls, DataLoader) and not issubclass(cls, WinTorchDL)
         )
-        return made
+        return stock, self._stock_state()
+
+    def _finish_copy(self, original: Any) -> None:
+        self._planner = Planner(original._planner.options, original._planner)
 
 
 def _count(options: Options) -> int:

@@ -20,7 +20,7 @@ from ..executors.supervisor import Crashed, Stalled, Supervisor
 from ..planning.causes import PROCESSES, Cause, RuledOut, hung, lost_on_the_way
 from ..planning.plan import Cost
 from ..snapshot.for_threads import opaque_in
-from ..work.job import Task
+from ..work.job import Task, describe_position
 
 # %% ../../nbs/api/7_engine/5_check.ipynb #230cb5f1
 SAMPLE_SECONDS = 1.0  # after which the main process makes no more items for the check
@@ -154,7 +154,4 @@ class Check:
         raise FailedInWorker(self._strategy, outcome)
 
     def _describe(self, key: Key) -> str:
-        for task in self._sample if key[0] == "item" else ():
-            if 0 <= key[1] - task.start < len(task.indices):
-                return self._epoch.job.describe(task.indices[key[1] - task.start])
-        return f"batch {key[1]}"
+        return describe_position(self._epoch.job, self._sample, key[1]) if key[0] == "item" else f"batch {key[1]}"
