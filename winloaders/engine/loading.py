@@ -10,10 +10,10 @@ import html
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from .epoch import Epoch
+from .epoch import Attempt, Epoch
 from .planner import Planner
 from .scheduler import Scheduler
-from ..planning.causes import RuledOut
+from ..executors.pool import Executor
 from ..planning.plan import WorkerPlan
 from ..work.job import Job
 
@@ -46,12 +46,15 @@ def start_workers(planner: Planner, job: Job) -> None:
         return
     epoch, planner.waits_for_workers = Epoch(planner, job, (), seed=0), True
     planner.notice(epoch.graph)
-    while executor := (choice := planner.choose(job, epoch.graph, epoch.settings))[1]:
-        try:
-            with epoch.supervised(executor, choice[0].num_workers) as supervisor:
-                return supervisor.wait_for_all()
-        except RuledOut as ruled_out:
-            planner.rule_out(ruled_out.cause)
+
+    def wait(executor: Executor | None, size: int) -> Attempt:
+        if executor:
+            with epoch.supervised(executor, size) as supervisor:
+                supervisor.wait_for_all()
+        yield from ()
+        return True
+
+    list(epoch.with_fallback(wait))
 
 # %% ../../nbs/api/7_engine/8_loading.ipynb #167184b5
 class Explanation(str):

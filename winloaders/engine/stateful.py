@@ -13,9 +13,10 @@ from itertools import count
 from typing import Any
 
 from .check import FailedInWorker
-from .epoch import Epoch
+from .epoch import Attempt, Epoch
 from ..errors import WorkerError
 from ..executors.messages import Failure
+from ..executors.pool import Executor
 from ..executors.supervisor import Supervisor
 from ..planning.causes import RuledOut
 from ..work.job import TaskResult
@@ -37,27 +38,24 @@ class Fetch:
 
 def stateful_batches(epoch: Epoch, serially: Iterator[Any]) -> Iterator[Any]:
     "The epoch's batches from worker processes; or those of `serially`, if there can't be any."
-    planner = epoch.planner
-    planner.notice(epoch.graph)
-    while True:
-        plan, executor = planner.choose(epoch.job, epoch.graph, epoch.settings)
+
+    def attempt(executor: Executor | None, size: int) -> Attempt:
         if executor is None:
             yield from serially
-            return
-        with epoch.supervised(executor, plan.num_workers) as supervisor:
+            return True
+        with epoch.supervised(executor, size) as supervisor:
             supervisor.session.keeps_workers = True
-            try:
-                supervisor.wait_for_all()
-            except RuledOut as ruled_out:
-                planner.rule_out(ruled_out.cause)
-                continue
+            supervisor.wait_for_all()
             try:
                 yield from _take_turns(epoch, supervisor)
             except RuledOut as ruled_out:
                 raise WorkerError(
                     f"{ruled_out}\nThe workers have state, so the epoch can't go on without them."
                 ) from None
-            return
+        return True
+
+    epoch.planner.notice(epoch.graph)
+    yield from epoch.with_fallback(attempt)
 
 
 def _take_turns(epoch: Epoch, supervisor: Supervisor) -> Iterator[Any]:
