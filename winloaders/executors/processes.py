@@ -48,13 +48,12 @@ class Abandoned(Exception):
 _GRACE_SECONDS = 2  # for an item that is no longer wanted, and for a worker to exit
 
 # %% ../../nbs/api/6_executors/5_processes.ipynb #ab8dde60
-class ProcessWorker(Worker):
-    "Forks at once if given the job to inherit; otherwise spawns when its owner starts."
+class _Process(Worker):
+    "The life of one process. It forks at once if given a job to inherit, and else spawns when its owner starts."
 
     def __init__(self, inherited: Inherited | None = None) -> None:
         self._process: Process | None = None
-        self._inbox, self._killed = Inbox(), False
-        self._lists: set[str] = set()  # those that the worker has
+        self._killed = False
         fill_standard_descriptors()
         with ExitStack() as resources:
             self._status = Status.create(resources.enter_context(tempfile.TemporaryFile(buffering=0)))
@@ -74,6 +73,53 @@ class ProcessWorker(Worker):
     def start(self) -> None:
         if self._process is None:
             self._adopt(spawn(self._theirs, self._status, serve))
+
+    def _end(self) -> int:
+        self._channel.close()
+        if self._process is None:
+            return 0
+        try:
+            return self._process.wait(_GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+        with suppress(subprocess.TimeoutExpired):  # it is stuck in the kernel
+            return self._process.wait(10 * _GRACE_SECONDS)
+        return 0
+
+    def close(self) -> None:
+        self._end()
+        self._status.close()
+        self._resources.close()
+
+    def cancel(self, session: Session) -> None:
+        self._status.cancelled = session.number
+
+    def kill(self) -> None:
+        self._killed = True
+        if self._process:
+            with suppress(OSError):
+                self._process.kill()
+
+    def position(self) -> int:
+        return self._status.position
+
+    def stack(self) -> str:
+        with suppress(OSError, ValueError):  # it has just ended
+            if self._process and self._process.poll() is None:
+                return ask_for_stack(self._process.pid, self._status)
+        return ""
+
+    def cpu_seconds(self) -> float:
+        return self._status.cpu_milliseconds / 1000
+
+# %% ../../nbs/api/6_executors/5_processes.ipynb #8dbaeaa0
+class ProcessWorker(_Process):
+    "Sends a process its jobs and requests, and reads the replies."
+
+    def __init__(self, inherited: Inherited | None = None) -> None:
+        self._inbox = Inbox()
+        self._lists: set[str] = set()  # those that the worker has
+        super().__init__(inherited)
 
     def load(self, session: Session) -> Failure | None:
         job: SessionJob = session.job
@@ -122,44 +168,9 @@ class ProcessWorker(Worker):
             if self._process and self._process.poll() is not None:  # a child of its own holds the pipe open
                 raise EOFError
 
-    def _end(self) -> int:
-        self._channel.close()
-        if self._process is None:
-            return 0
-        try:
-            return self._process.wait(_GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-        with suppress(subprocess.TimeoutExpired):  # it is stuck in the kernel
-            return self._process.wait(10 * _GRACE_SECONDS)
-        return 0
-
     def close(self) -> None:
-        self._end()
-        self._status.close()
-        self._resources.close()
+        super().close()
         self._inbox = Inbox()
-
-    def cancel(self, session: Session) -> None:
-        self._status.cancelled = session.number
-
-    def kill(self) -> None:
-        self._killed = True
-        if self._process:
-            with suppress(OSError):
-                self._process.kill()
-
-    def position(self) -> int:
-        return self._status.position
-
-    def stack(self) -> str:
-        with suppress(OSError, ValueError):  # it has just ended
-            if self._process and self._process.poll() is None:
-                return ask_for_stack(self._process.pid, self._status)
-        return ""
-
-    def cpu_seconds(self) -> float:
-        return self._status.cpu_milliseconds / 1000
 
 # %% ../../nbs/api/6_executors/5_processes.ipynb #37eb6df6
 class _SpawnPool:
