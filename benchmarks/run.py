@@ -49,6 +49,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", help="the contenders in the steady suite (default: all)")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--size", type=float, default=1, help="the share of each full size to run (default: 1)")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     given = parser.parse_args()
     if given.photos and not given.photos.is_dir():
@@ -56,12 +57,14 @@ def main() -> None:
     given.out.mkdir(parents=True, exist_ok=True)
     setting = {"os": platform.platform(), "python": platform.python_version(), "cores": psutil.cpu_count()}
     setting |= {name: metadata.version(name) for name in ("torch", "fastai")}
-    setting |= {"workers": given.workers, "repeats": given.repeats}
+    setting |= {"workers": given.workers, "repeats": given.repeats, "size": given.size}
     tables: dict[str, Rows] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        given.photos = given.photos or write_sample_photos(Path(scratch, "photos"))
+        source = workloads.Source(
+            given.photos or write_sample_photos(Path(scratch, "photos")), Path(scratch), given.size
+        )
         for name in given.suites:
-            for title, rows in suites.ALL[name](given, Path(scratch)):
+            for title, rows in suites.ALL[name](given, source):
                 show(title, tables.setdefault(title, rows))
                 (given.out / "results.json").write_text(json.dumps({**setting, "tables": tables}, indent=1))
         winloaders.shutdown()

@@ -23,7 +23,7 @@ import workloads
 from fastai.collab import CollabDataLoaders
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.tabular.all import Categorify, TabularDataLoaders
-from fastai.vision.all import Learner, aug_transforms, get_image_files, resnet18
+from fastai.vision.all import Learner, aug_transforms, resnet18
 from measure import Rows, first_batch_wait, interleaved, items_per_second, seconds, summary
 from torch import nn
 
@@ -34,12 +34,12 @@ Tables = Iterator[tuple[str, Rows]]
 PROCESSES = ["spawn", "fork"] if sys.platform == "linux" else ["spawn"]
 
 
-def steady(given: Namespace, scratch: Path) -> Tables:
+def steady(given: Namespace, source: workloads.Source) -> Tables:
     """Every contender on every workload, from the second epoch on."""
     for name in given.workloads:
-        loader = workloads.ALL[name](given.photos, scratch).train
-        # Stock spawn only measures its imports, so once is enough.
-        skipped = {"stock spawn"} if name != "photos" else set()
+        loader = workloads.ALL[name](source).train
+        # Stock spawn only measures its imports, so the photos are enough.
+        skipped = {"stock spawn"} if name not in ("photos", "short_photos") else set()
         chosen = [row for row in contenders.available() if row not in skipped and row in (given.rows or [row])]
         loaders = {row: contenders.available()[row](loader, given.workers) for row in chosen}
         for row in loaders.keys() - {"stock spawn", "stock serial again"}:
@@ -48,9 +48,9 @@ def steady(given: Namespace, scratch: Path) -> Tables:
         yield f"{name}, items/s", interleaved(trials, given.repeats)
 
 
-def waits(given: Namespace, scratch: Path) -> Tables:
+def waits(given: Namespace, source: workloads.Source) -> Tables:
     """The wait for the first batch."""
-    loader = workloads.photos(given.photos, scratch).train
+    loader = workloads.short_photos(source).train
 
     def cold(strategy: str) -> float:
         winloaders.shutdown()
@@ -59,8 +59,7 @@ def waits(given: Namespace, scratch: Path) -> Tables:
     trials = {"stock serial": partial(first_batch_wait, loader), **{name: partial(cold, name) for name in PROCESSES}}
     yield "first batch of a cold start, s", interleaved(trials, 3 * given.repeats)
 
-    files = list(get_image_files(given.photos))
-    loader = workloads.images((files * 12_500)[:12_500]).train
+    loader = workloads.images(source.files(source.count(12_500))).train
     loaders = {"stock serial": loader, **{name: contenders.ours(name, loader, given.workers) for name in PROCESSES}}
 
     def later(made: Any) -> float:
@@ -70,12 +69,12 @@ def waits(given: Namespace, scratch: Path) -> Tables:
     for made in loaders.values():
         list(islice(made, 4))
     trials = {name: partial(later, made) for name, made in loaders.items()}
-    yield "first batch of a later epoch of 10,000 photos, s", interleaved(trials, 3 * given.repeats)
+    yield f"first batch of a later epoch of {loader.n:,} photos, s", interleaved(trials, 3 * given.repeats)
 
 
 def _fit(dls: DataLoaders, model: nn.Module, epochs: int) -> float:
     learn = Learner(dls, model, loss_func=nn.CrossEntropyLoss())
-    if dls.device.type == "cuda":
+    if torch.device(dls.device).type == "cuda":
         learn.to_fp16()
     with learn.no_bar(), learn.no_logging():
         return seconds(partial(learn.fit, epochs))
@@ -89,27 +88,27 @@ def _with_workers(dls: DataLoaders, method: str, count: int) -> DataLoaders:
     return DataLoaders(*loaders, device=dls.device)
 
 
-def fit(given: Namespace, scratch: Path) -> Tables:
+def fit(given: Namespace, source: workloads.Source) -> Tables:
     """Five short epochs with validation and a tiny model, from a cold start."""
-    dls = workloads.photos(given.photos, scratch)
+    dls, epochs = workloads.short_photos(source), source.count(5, least=1)
 
     def run(make: Any) -> float:
         winloaders.shutdown()
-        return _fit(make(), nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, dls.c)), epochs=5)
+        return _fit(make(), nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, dls.c)), epochs)
 
     makers = {"stock spawn": partial(_with_workers, dls, "spawn", given.workers), "stock serial": lambda: dls}
     makers["spawn"] = partial(WinDataLoaders.from_dls, dls, strategy="spawn", num_workers=given.workers)
     yield (
-        "five epochs from a cold start, s",
+        f"{epochs} epochs from a cold start, s",
         interleaved({n: partial(run, m) for n, m in makers.items()}, given.repeats),
     )
 
 
-def tables(given: Namespace, scratch: Path) -> Tables:
+def tables(given: Namespace, source: workloads.Source) -> Tables:
     """Tabular and collaborative loaders."""
-    draws = np.random.default_rng(0)
+    draws, count = np.random.default_rng(0), source.count(10_000, least=200)
     frame = pd.DataFrame(
-        {name: draws.integers(100, size=10_000) for name in ("user", "item")} | {"y": draws.random(10_000)}
+        {name: draws.integers(100, size=count) for name in ("user", "item")} | {"y": draws.random(count)}
     )
     for name, dls in {
         "tabular": TabularDataLoaders.from_df(
@@ -134,9 +133,10 @@ def _path_length(path: str) -> tuple:  # fastai can't dispatch on `tuple[int, in
     return len(hashlib.sha256(path.encode() * 200).digest()), 0
 
 
-def scale(given: Namespace, scratch: Path) -> Tables:
+def scale(given: Namespace, source: workloads.Source) -> Tables:
     """Ten times the items."""
-    lists = {count: [f"photos/class/{number:07}.jpg" for number in range(count)] for count in (100_000, 1_000_000)}
+    counts = source.count(100_000), source.count(1_000_000)
+    lists = {count: [f"photos/class/{number:07}.jpg" for number in range(count)] for count in counts}
     loaders, memory = {}, {}
     winloaders.shutdown()
     for count, items in lists.items():
@@ -151,12 +151,12 @@ def scale(given: Namespace, scratch: Path) -> Tables:
     yield "a worker's own memory as the list grows, MiB", memory
 
 
-def memory(given: Namespace, scratch: Path) -> Tables:
+def memory(given: Namespace, source: workloads.Source) -> Tables:
     """What workers add."""
     rows = {}
     for name in ("stock spawn", "spawn"):
         winloaders.shutdown()
-        loader = contenders.available()[name](workloads.photos(given.photos, scratch).train, given.workers)
+        loader = contenders.available()[name](workloads.short_photos(source).train, given.workers)
         rows[name] = summary([list(_memory("uss").values()) for _ in islice(loader, 5)][-1])
         gc.collect()
     yield "a worker's own memory, MiB", rows
@@ -164,11 +164,12 @@ def memory(given: Namespace, scratch: Path) -> Tables:
     def used() -> float:
         return (psutil.virtual_memory().total - psutil.virtual_memory().available) / 2**20
 
-    rows = {"the array": summary([2048])}
+    size = source.count(2048)
+    rows = {"the array": summary([size])}
     for name, ones in ("numpy", np.ones), ("torch", partial(torch.ones, dtype=torch.float64)):
         winloaders.shutdown()
         gc.collect()
-        dataset = workloads.Computed(partial(_row_sum, ones((2048, 2**17))), 2048)
+        dataset = workloads.Computed(partial(_row_sum, ones((size, 2**17))), size)
         before = used()
         contenders.ours("spawn", TfmdDL(workloads.Computed(abs, 64), num_workers=0), given.workers)
         idle, loader = used(), contenders.ours("spawn", TfmdDL(dataset, num_workers=0), given.workers)
@@ -176,30 +177,31 @@ def memory(given: Namespace, scratch: Path) -> Tables:
         rows[f"spawn, {name}"] = summary([used() - idle])
         rows[f"spawn, {name}, with imports"] = summary([used() - before])
         del dataset, loader
-    yield "added by all workers for a 2 GiB array, MiB", rows
+    yield f"added by all workers for an array of {size} MiB, MiB", rows
 
 
 def _row_sum(table: Any, index: int) -> float:
     return float(table[index].sum())
 
 
-def naming(given: Namespace, scratch: Path) -> Tables:
+def naming(given: Namespace, source: workloads.Source) -> Tables:
     """Finding the object that can't be pickled, at the end of a million items."""
+    count = source.count(1_000_000)
     for kind, make in (
         ("paths", lambda n: Path(f"photos/{n}.jpg")),
         ("records", lambda n: {"id": n, "file": f"{n}.jpg"}),
     ):
-        items = [make(number) for number in range(1_000_000)]
+        items = [make(number) for number in range(count)]
         loader = WinDL([*items, {"core": hashlib.md5()}], after_item=str, strategy="spawn", num_workers=1)
 
         def name(loader: WinDL = loader) -> None:
-            assert "dataset[1000000]['core']" in loader.plan.reason
+            assert f"dataset[{count}]['core']" in loader.plan.reason
 
         trials = {"pickle.dumps": partial(seconds, partial(pickle.dumps, items)), "the plan": partial(seconds, name)}
-        yield f"naming the object at fault among a million {kind}, s", interleaved(trials, given.repeats)
+        yield f"naming the object at fault among {count:,} {kind}, s", interleaved(trials, given.repeats)
 
 
-def imports(given: Namespace, scratch: Path) -> Tables:
+def imports(given: Namespace, source: workloads.Source) -> Tables:
     """`from winloaders import *` beside each of fastai's star imports."""
     for application in ("vision", "text", "tabular"):
         lines = ["from time import perf_counter as _now", "_began = _now()"]
@@ -223,11 +225,11 @@ class _ReadyMade:
         return (self.batches[number % len(self.batches)] for number in range(len(self.loader)))
 
 
-def gpu(given: Namespace, scratch: Path) -> Tables:
+def gpu(given: Namespace, source: workloads.Source) -> Tables:
     """A ResNet-18 epoch with `aug_transforms` and mixed precision. Without a GPU, a few batches as a smoke test."""
     device, cores = ("cuda" if torch.cuda.is_available() else "cpu"), psutil.cpu_count() or 1
-    count, size = (8000, 64) if device == "cuda" else (16, 4)
-    files = (list(get_image_files(given.photos)) * count)[:count]
+    count, size = (source.count(8000, least=256), 64) if device == "cuda" else (16, 4)
+    files = source.files(count)
     dls = workloads.images(files, valid_pct=1 / count, bs=size, batch_tfms=aug_transforms(), device=device)
     model, ours = resnet18(num_classes=dls.c), WinDataLoaders.from_dls(dls, strategy="spawn")
     ours.start_workers()

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,21 +17,43 @@ from PIL import Image
 BATCH_SIZE = 32
 
 
+@dataclass(frozen=True)
+class Source:
+    """Where the photos are, a folder for made-up files, and how much of the full size to run."""
+
+    folder: Path
+    scratch: Path
+    size: float = 1
+
+    def count(self, full: int, least: int = 2 * BATCH_SIZE) -> int:
+        return max(least, round(full * self.size))
+
+    def files(self, count: int) -> list[Path]:
+        """`count` photos from every class, each used several times if there are too few."""
+        found = get_image_files(self.folder)
+        return [found[number * len(found) // count] for number in range(count)]
+
+
 def images(files: list[Path], valid_pct: float = 0.2, bs: int = BATCH_SIZE, **keywords: Any) -> DataLoaders:
-    keywords = {"item_tfms": Resize(224), "device": "cpu", **keywords}
+    keywords = {"item_tfms": Resize(224), "device": torch.device("cpu"), **keywords}
     return ImageDataLoaders.from_path_func(".", files, parent_label, valid_pct, 0, bs=bs, num_workers=0, **keywords)
 
 
-def photos(folder: Path, scratch: Path, **keywords: Any) -> DataLoaders:
-    """The folder's photos with `Resize(224)`."""
-    return images(list(get_image_files(folder)), **keywords)
+def photos(source: Source) -> DataLoaders:
+    """Training epochs of 1,536 photos with `Resize(224)`."""
+    return images(source.files(source.count(1920)))
 
 
-def large_photos(folder: Path, scratch: Path) -> DataLoaders:
+def short_photos(source: Source) -> DataLoaders:
+    """Training epochs of 320, where starting workers for each epoch takes much of the time."""
+    return images(source.files(source.count(400)))
+
+
+def large_photos(source: Source) -> DataLoaders:
     """Eight of the photos enlarged to 12 megapixels, each used five times."""
     files = []
-    for number, file in enumerate(get_image_files(folder)[:8]):
-        files.append(scratch / f"class {number % 2}" / f"{number}.jpg")
+    for number, file in enumerate(source.files(source.count(8, least=1))):
+        files.append(source.scratch / f"class {number % 2}" / f"{number}.jpg")
         files[-1].parent.mkdir(exist_ok=True)
         Image.open(file).convert("RGB").resize((4000, 3000)).save(files[-1], quality=90)
     return images(files * 5, bs=4)
@@ -40,9 +63,9 @@ def _mask_of(scratch: Path, file: Path) -> Path:
     return scratch / f"{file.parent.name} {file.stem}.png"
 
 
-def segmentation(folder: Path, scratch: Path) -> DataLoaders:
+def segmentation(source: Source) -> DataLoaders:
     """The photos, with masks of their bright parts."""
-    files = get_image_files(folder)
+    files, scratch = source.files(source.count(400)), source.scratch
     for file in files:
         Image.open(file).convert("L").point(lambda shade: shade > 128).save(_mask_of(scratch, file))
     keywords = {"codes": ["dark", "light"], "item_tfms": Resize(224), "bs": BATCH_SIZE, "num_workers": 0}
@@ -70,9 +93,9 @@ def _hold_the_gil(index: int) -> torch.Tensor:
     return torch.tensor([sum((index + step) % 7 for step in range(60_000))])
 
 
-def gil_bound(folder: Path, scratch: Path) -> DataLoaders:
+def gil_bound(source: Source) -> DataLoaders:
     """A loop in pure Python for each item."""
-    return _loaders(Computed(_hold_the_gil, 384))
+    return _loaders(Computed(_hold_the_gil, source.count(384)))
 
 
 def _wait(index: int) -> torch.Tensor:
@@ -80,22 +103,33 @@ def _wait(index: int) -> torch.Tensor:
     return torch.full((1024,), index)
 
 
-def slow_storage(folder: Path, scratch: Path) -> DataLoaders:
+def slow_storage(source: Source) -> DataLoaders:
     """A wait of 5 ms for each item."""
-    return _loaders(Computed(_wait, 256))
+    return _loaders(Computed(_wait, source.count(256)))
 
 
-def tiny_items(folder: Path, scratch: Path) -> DataLoaders:
+def tiny_items(source: Source) -> DataLoaders:
     """Rows of a `TensorDataset`."""
-    return _loaders(torch.utils.data.TensorDataset(torch.rand(32_000, 16), torch.zeros(32_000)), bs=64)
+    count = source.count(32_000)
+    return _loaders(torch.utils.data.TensorDataset(torch.rand(count, 16), torch.zeros(count)), bs=64)
 
 
-def tiny_own_items(folder: Path, scratch: Path) -> DataLoaders:
+def tiny_own_items(source: Source) -> DataLoaders:
     """The same rows through a dataset class of the user's, whose items must be seeded."""
-    return _loaders(Computed(torch.rand(32_000, 16).__getitem__, 32_000), bs=64)
+    count = source.count(32_000)
+    return _loaders(Computed(torch.rand(count, 16).__getitem__, count), bs=64)
 
 
 ALL = {
     workload.__name__: workload
-    for workload in (photos, large_photos, segmentation, gil_bound, slow_storage, tiny_items, tiny_own_items)
+    for workload in (
+        photos,
+        short_photos,
+        large_photos,
+        segmentation,
+        gil_bound,
+        slow_storage,
+        tiny_items,
+        tiny_own_items,
+    )
 }

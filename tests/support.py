@@ -117,11 +117,11 @@ def shared_blocks():
     return maps.read_text().count("memfd:winloaders") if sys.platform == "linux" else 0
 
 
-def run_python(*arguments, check=True, python=sys.executable, **keywords):
+def run_python(*arguments, check=True, python=sys.executable, timeout=280, **keywords):
     """Run a fresh interpreter to its end."""
     command = [python, *map(str, arguments)]
     result = subprocess.run(
-        command, input="", capture_output=True, text=True, errors="replace", timeout=280, **keywords
+        command, input="", capture_output=True, text=True, errors="replace", timeout=timeout, **keywords
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result

@@ -125,7 +125,3 @@ def test_the_demo_says_what_is_wrong_with_a_folder(problem, said, tmp_path, caps
         (folder := tmp_path / "corrupt" / str(number)).mkdir(parents=True)
         (folder / "0.jpg").write_text("not a photo")
     assert cli.main(["demo", str(tmp_path / problem)]) == 1 and said in capsys.readouterr().err
-
-
-def test_a_short_chaos_run():
-    assert "12 faults" in run_python(ROOT / "benchmarks" / "chaos.py", "--faults", 12, "--seed", 1).stdout

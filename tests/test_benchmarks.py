@@ -1,0 +1,34 @@
+"""The benchmarks run. Their figures aren't tested."""
+
+import json
+import math
+
+import pytest
+from support import ROOT, run_python
+
+TITLES = {
+    "steady": "photos, items/s",
+    "waits": "first batch of a later epoch",
+    "fit": "epochs from a cold start",
+    "tables": "collaborative",
+    "scale": "as the list grows",
+    "memory": "added by all workers",
+    "naming": "the object at fault",
+    "imports": "importing fastai.text",
+    "gpu": "a ResNet-18 epoch",
+}
+
+
+@pytest.mark.timeout(600)
+def test_every_suite_runs_at_a_tiny_size(photos, tmp_path):
+    command = [ROOT / "benchmarks" / "run.py", photos, "--size", 0.001, "--repeats", 1, "--workers", 1]
+    run_python(*command, "--out", tmp_path, "--suites", *TITLES, timeout=580)
+    tables = json.loads((tmp_path / "results.json").read_text())["tables"]
+    assert all(any(words in title for title in tables) for words in TITLES.values())
+    assert all(math.isfinite(row["median"]) for rows in tables.values() for row in rows.values())
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+    assert "{" + ",".join(TITLES) + "}" in run_python(*command, "--size", "x", check=False).stderr  # and no more
+
+
+def test_a_short_chaos_run():
+    assert "12 faults" in run_python(ROOT / "benchmarks" / "chaos.py", "--faults", 12, "--seed", 1).stdout
