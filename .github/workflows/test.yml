@@ -23,6 +23,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # a test runs earlier releases
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

@@ -1,0 +1,128 @@
+"""Store files and batches in this folder, or check those stored earlier. Usage: stored_files.py write|read PHOTOS"""
+
+import hashlib
+import importlib
+import inspect
+import pickle
+import sys
+
+import cloudpickle
+from fastai.vision.all import *
+
+import winloaders
+from winloaders import *
+
+FILES = sorted(get_image_files(sys.argv[2]))[::5]
+
+
+def signatures(name, part):
+    """The arguments of `part`, and of the public methods that we define for it."""
+    members = {name: part}
+    for cls in getattr(part, "__mro__", ()):
+        if cls.__module__.startswith("winloaders"):
+            members |= {f"{name}.{member}": getattr(part, member) for member in vars(cls) if member[0] != "_"}
+    for key, member in members.items():
+        if callable(member) and not (isinstance(member, type) and issubclass(member, Exception)):
+            yield (
+                key,
+                [
+                    (p.name, p.kind, repr(p.default).split(" at 0x")[0])
+                    for p in inspect.signature(member).parameters.values()
+                ],
+            )
+        else:
+            yield key, []
+
+
+def random_batches(strategy):
+    own = np.random.default_rng()
+
+    def add_noise(image: TensorImage):
+        draws = random.random() + np.random.rand() + torch.rand(()).item() + own.random()
+        return image + int(50 * draws)
+
+    set_seed(5)
+    transforms = [RandomResizedCrop(24), FlipItem(), Transform(add_noise, order=9)]
+    options = {"strategy": strategy, "num_workers": 2}
+    dls = WinImageDataLoaders.from_path_func(
+        ".", FILES, parent_label, bs=4, item_tfms=transforms, device="cpu", **options
+    )
+    plain = WinTorchDL(Noise(), 4, shuffle=True, **options)
+    dls.start_workers()
+    batches = [
+        part.as_subclass(Tensor)
+        for _ in range(2)
+        for loader in (dls.train, plain)
+        for batch in loader
+        for part in batch
+    ]
+    assert dls.train.plan.strategy == plain.plan.strategy == strategy
+    return batches
+
+
+class Noise:
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return index, random.random()
+
+
+def write():
+    names = [*winloaders.__all__, "enable", "disable", "shutdown", "doctor"]
+    homes = {name: getattr(winloaders, name).__module__ for name in names}
+    homes |= dict.fromkeys(["dump", "dumps", "load", "loads", "Pickler", "Unpickler"], "winloaders.portable")
+    parts = {name: getattr(importlib.import_module(home), name) for name, home in homes.items()}
+    public = {name: (homes[name], dict(signatures(name, part))) for name, part in parts.items()}
+    torch.save(random_batches("serial"), "batches.pt")
+
+    hasher = per_worker(lambda: hashlib.blake2b(digest_size=7))
+    columns = [[lambda n: tensor([n * float(hasher.digest_size)])], [lambda n: tensor([1.0])]]
+    dls = WinDataLoaders.from_dls(Datasets(range(8), columns, splits=[range(4), range(4, 8)]).dataloaders(bs=2))
+    Learner(dls, nn.Identity(), loss_func=MSELossFlat(), cbs=AutoWorkersCallback()).export("export.pkl")
+
+    @register
+    class Scale:
+        def __init__(self, by):
+            self.by = by
+
+        def __call__(self, x):
+            return x * self.by
+
+    class Tens(WinDL):
+        def create_item(self, index):
+            return 10 * super().create_item(index)
+
+    tens = Tens(range(40), bs=4, strategy="threads", num_workers=3, fallback=False, timeout=70)
+    Path("lambda.pkl").write_bytes(pickle.dumps(register(lambda x: x + 3)))
+    Path("instance.pkl").write_bytes(pickle.dumps(Scale(4)))
+    Path("subclass.pkl").write_bytes(cloudpickle.dumps(tens))
+    Path("public.pkl").write_bytes(pickle.dumps(public))
+
+
+def read():
+    def stored(name):
+        return pickle.loads(Path(f"{name}.pkl").read_bytes())
+
+    for name, (home, before) in stored("public").items():
+        now = dict(signatures(name, getattr(importlib.import_module(home), name)))
+        assert {key: now.get(key) for key in before} == before, name
+    print("same names")
+
+    learn = load_learner("export.pkl")
+    with learn.no_bar():
+        assert learn.get_preds(dl=learn.dls.test_dl([2, 3], num_workers=0))[0].tolist() == [[14], [21]]
+    assert stored("lambda")(1) == 4 and stored("instance")(5) == 20
+    tens = stored("subclass")
+    assert isinstance(tens, WinDL) and torch.cat(list(tens)).tolist() == list(range(0, 400, 10))
+    assert (type(tens).__name__, tens.plan.strategy, tens.plan.num_workers, tens.timeout) == ("Tens", "threads", 3, 70)
+    print("same files")
+
+    expected = torch.load("batches.pt")
+    for strategy in ("serial", "threads", "spawn"):
+        assert all(torch.equal(*pair) for pair in zip(random_batches(strategy), expected, strict=True)), strategy
+    print("same batches")
+
+
+print(Path(winloaders.__file__).parents[1])
+{"write": write, "read": read}[sys.argv[1]]()

@@ -1,0 +1,49 @@
+"""What a release holds, and what it keeps of earlier ones."""
+
+import os
+import shutil
+import subprocess
+import zipfile
+
+import pytest
+from support import ROOT, SCRIPTS, run_python
+
+RELEASES = ["97e9531"]
+
+
+@pytest.mark.parametrize("commit", RELEASES)
+def test_the_names_files_and_batches_of_a_release_are_kept(commit, photos, tmp_path):
+    """The release itself writes the files, since a pickled function only opens in the Python that wrote it."""
+    archive = ["git", "archive", "--output", tmp_path / "release.zip", commit, "winloaders"]
+    if not shutil.which("git") or subprocess.run(archive, cwd=ROOT, capture_output=True).returncode:
+        pytest.skip("needs a clone with its history")
+    shutil.unpack_archive(tmp_path / "release.zip", release := tmp_path / "release")
+
+    def run(mode, package):
+        environment = {**os.environ, "PYTHONPATH": str(package)}
+        used, *said = run_python(
+            SCRIPTS / "stored_files.py", mode, photos, cwd=tmp_path, env=environment
+        ).stdout.splitlines()
+        assert package.samefile(used)
+        return said
+
+    run("write", release)
+    assert run("read", ROOT) == ["same names", "same files", "same batches"]
+
+
+def test_the_wheel_holds_every_module_and_runs_the_demo(tmp_path):
+    shutil.copytree(ROOT / "winloaders", tmp_path / "source" / "winloaders")
+    for name in ("LICENSE", "README.md", "pyproject.toml", "settings.ini", "setup.py"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    run_python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, tmp_path / "source")
+    [wheel] = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        held = {name for name in archive.namelist() if name.endswith(".py")}
+    assert held == {file.relative_to(ROOT).as_posix() for file in (ROOT / "winloaders").rglob("*.py")}
+
+    run_python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site := tmp_path / "site", wheel)
+    outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    assert str(site) in run_python("-c", "import winloaders; print(winloaders.__file__)", **outside).stdout
+    command = shutil.which("winloaders", path=site / "bin")
+    demo = run_python("demo", "--epochs", 1, "--strategy", "spawn", "--num-workers", 1, python=command, **outside)
+    assert "train: spawn, 1 spawned worker" in demo.stdout
