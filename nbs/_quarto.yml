@@ -5,6 +5,8 @@ format:
   html:
     theme: cosmo
     toc: true
+    code-overflow: wrap
+    css: styles.css
 
 website:
   title: winloaders
@@ -23,6 +25,39 @@ website:
       - 07_troubleshooting.ipynb
       - 08_contributing.ipynb
       - section: Internals
-        contents: api/*
+        contents:
+          - api/00_errors.ipynb
+          - section: System
+            contents: api/1_system/*
+          - section: Planning
+            contents: api/2_planning/*
+          - section: Work
+            contents: api/3_work/*
+          - api/01_registry.ipynb
+          - section: Analysis
+            contents: api/4_analysis/*
+          - section: Snapshot
+            contents: api/5_snapshot/*
+          - section: Executors
+            contents: api/6_executors/*
+          - section: Engine
+            contents: api/7_engine/*
+          - section: Adapters
+            contents: api/8_adapters/*
+          - section: Top-level modules
+            contents:
+              - api/10_torch_loader.ipynb
+              - api/11_loaders.ipynb
+              - api/12_tuning.ipynb
+              - api/13_dataloaders.ipynb
+              - api/14_applications.ipynb
+              - api/15_callbacks.ipynb
+              - api/16_switch.ipynb
+              - api/17_portable.ipynb
+              - api/18_diagnosis.ipynb
+              - api/19_demo.ipynb
+              - api/20_cli.ipynb
+              - api/21_main.ipynb
+              - api/22_init.ipynb
 
 metadata-files: [nbdev.yml]

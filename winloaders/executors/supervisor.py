@@ -30,8 +30,8 @@ class ForkedMidEpoch(Exception):
     "The program has forked in the middle of an epoch, and its workers belong to the parent."
 
 # %% ../../nbs/api/6_executors/8_supervisor.ipynb #61ce5e1c
-class Supervisor:
-    "Gets answers from a session."
+class _Answers:
+    "Queues requests in a session, and collects what comes back."
 
     def __init__(self, session: Session, job: Job, strategy: str, shrunk: Callable[[int, str], None]) -> None:
         self.session, self._job = session, job
@@ -49,6 +49,34 @@ class Supervisor:
         for request in requests:
             if request not in before:
                 self.session.submit(request)
+
+    def poll(self, seconds: float) -> None:
+        "Deal with all that has happened, waiting up to `seconds` for something."
+        if self.session.pool.process != os.getpid():
+            raise ForkedMidEpoch
+        if self.session.events.empty():
+            self.session.pool.refill(self.session)
+        try:
+            while True:
+                self._handle(self.session.events.get(timeout=seconds) if seconds else self.session.events.get_nowait())
+                seconds = 0
+        except Empty:
+            self._recovery.watch_starts()
+
+    def _handle(self, event: Any) -> None:
+        if isinstance(event, Lost):
+            self._recovery.lost(event, event.request in self._wanted and event.request not in self._outcomes)
+        elif not isinstance(event, Answered):
+            if event is not None:
+                event.show()
+        elif event.request in self._wanted:
+            self._outcomes[event.request] = event.outcome
+        elif event.request is None and event.outcome is not None:
+            self._recovery.refused(event.slot, event.outcome)
+
+# %% ../../nbs/api/6_executors/8_supervisor.ipynb #2cad3ef5
+class Supervisor(_Answers):
+    "Waits for a session's workers and their answers."
 
     def ready(self) -> int:
         "How many workers have loaded the job."
@@ -92,36 +120,12 @@ class Supervisor:
             self.poll(0.1)  # Windows doesn't interrupt a longer wait for Ctrl-C
         return self._outcomes[request]
 
-    def poll(self, seconds: float) -> None:
-        "Deal with all that has happened, waiting up to `seconds` for something."
-        if self.session.pool.process != os.getpid():
-            raise ForkedMidEpoch
-        if self.session.events.empty():
-            self.session.pool.refill(self.session)
-        try:
-            while True:
-                self._handle(self.session.events.get(timeout=seconds) if seconds else self.session.events.get_nowait())
-                seconds = 0
-        except Empty:
-            self._recovery.watch_starts()
-
     def _can_take(self, request: Any) -> bool:
         owners = [owner for owner in self.session.owners() if getattr(request, "slot", owner.slot) == owner.slot]
         return any(owner.loaded.get(self.session) or owner.request is not None for owner in owners)
 
     def _owner_with(self, request: Any) -> WorkerOwner | None:
         return next((owner for owner in self.session.owners() if owner.request is request), None)
-
-    def _handle(self, event: Any) -> None:
-        if isinstance(event, Lost):
-            self._recovery.lost(event, event.request in self._wanted and event.request not in self._outcomes)
-        elif not isinstance(event, Answered):
-            if event is not None:
-                event.show()
-        elif event.request in self._wanted:
-            self._outcomes[event.request] = event.outcome
-        elif event.request is None and event.outcome is not None:
-            self._recovery.refused(event.slot, event.outcome)
 
     def _report(self, request: Any, seconds: float) -> str:
         busy = [owner for owner in self.session.owners() if owner.session is self.session]

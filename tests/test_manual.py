@@ -1,0 +1,40 @@
+"""What a reader of the notebook files and of the site sees."""
+
+import json
+import re
+
+import pytest
+from support import ROOT
+
+NOTEBOOKS = ROOT / "nbs"
+
+
+def code_cells(notebook):
+    return [cell for cell in json.loads(notebook.read_text(encoding="utf-8"))["cells"] if cell["cell_type"] == "code"]
+
+
+@pytest.mark.parametrize(
+    "page, shown",
+    [
+        ("index", "data_wait"),
+        ("index", "first choice on"),
+        ("02_strategies", "WorkerFallbackWarning: loading with 2 threads"),
+        ("06_speed", "image/png"),
+        ("07_troubleshooting", "Loading works."),
+    ],
+)
+def test_the_manual_shows_its_outputs(page, shown):
+    assert shown in json.dumps([cell["outputs"] for cell in code_cells(NOTEBOOKS / f"{page}.ipynb")])
+
+
+def test_the_manual_has_short_lines_and_no_path_of_a_machine():
+    for page in NOTEBOOKS.glob("*.ipynb"):
+        for cell in code_cells(page):
+            assert max(len(line.rstrip()) for line in cell["source"]) <= 80, (page.name, cell["source"])
+            texts = [output.get("text") or output["data"].get("text/plain") for output in cell["outputs"]]
+            assert not re.search(r"/(tmp|home|root|Users)/|\.py:\d|[A-Z]:\\\\", json.dumps(texts)), page.name
+
+
+def test_no_cell_is_over_100_lines():
+    long = [page.name for page in NOTEBOOKS.rglob("*.ipynb") for cell in code_cells(page) if len(cell["source"]) > 100]
+    assert long == []
