@@ -14,7 +14,7 @@ from numpy.random import rand
 from support import PROCESSES, WORKERS, Items, linux_only, started, values
 
 from winloaders import WinDL, WinTorchDL, WorkerError, WorkerFallbackWarning
-from winloaders.engine import check
+from winloaders.engine import inquiry
 
 
 class Counter:
@@ -135,7 +135,7 @@ def test_a_changed_pipeline_is_checked_again(monkeypatch):
         assert values(dl) == [2] * 64
 
 
-def test_the_main_process_makes_the_first_items_once_and_no_more(tmp_path):
+def test_the_main_process_makes_the_first_items_and_few_others(tmp_path):
     main = os.getpid()
 
     def make(index):
@@ -145,8 +145,11 @@ def test_the_main_process_makes_the_first_items_once_and_no_more(tmp_path):
         return index
 
     dl = started(WinDL(Items(make, 200), bs=64, strategy="spawn", num_workers=2))
-    assert values(dl) == values(dl) == list(range(200))
-    assert (tmp_path / "log").read_text().split() == list(map(str, range(16)))
+    for first in 16, 2:
+        assert values(dl) == list(range(200))
+        made = list(map(int, (tmp_path / "log").read_text().split()))
+        (tmp_path / "log").unlink()
+        assert made[:first] == list(range(first)) and len(set(made)) == len(made) <= first + 7  # one of each task
 
 
 @pytest.mark.parametrize("strategy", PROCESSES)
@@ -189,7 +192,7 @@ def test_threads_never_share_a_scratch_array():
 
 @linux_only
 def test_a_forked_worker_that_deadlocks_gives_way_to_spawn(monkeypatch, witness):
-    monkeypatch.setitem(check.PATIENCE_SECONDS, "fork", 1)
+    monkeypatch.setitem(inquiry.PATIENCE_SECONDS, "fork", 1)
     with ThreadPoolExecutor(1) as pool:  # as in OpenCV or OpenMP, a child inherits the pool without its threads
         pool.submit(int).result()
         monkeypatch.setattr(threading, "library_pool", pool, raising=False)

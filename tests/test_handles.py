@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
-from support import Items, linux_only, started, values
+from support import Items, linux_only, posix_only, started, values
 
 from winloaders import WinTorchDL, WorkerFallbackWarning
 
@@ -188,3 +188,36 @@ def test_a_database_that_only_this_thread_can_see_ends_serial(where, tmp_path, o
     with pytest.warns(WorkerFallbackWarning):
         assert values(dl) == list(range(64))
     assert dl.plan.strategy == "serial"
+
+
+@pytest.mark.parametrize("strategy", ["spawn", "threads"])
+@pytest.mark.parametrize("newline", [None, "", "\n", "\r", "\r\n"])
+@pytest.mark.parametrize("read", [0, 99])
+def test_a_text_file_splits_its_lines_as_it_was_opened_to(read, newline, strategy, tmp_path, own, witness):
+    (tmp_path / "corpus").write_bytes(b"a\rb\r\nc\nd")
+    (data := Lines(witness)).file = own(open(tmp_path / "corpus", newline=newline))  # noqa: SIM115
+    data.file.read(read)
+    batches = list(started(WinTorchDL(data, 4, collate_fn=list, strategy=strategy, num_workers=2)))
+    assert [lines for batch in batches for lines in batch] == [data[index] for index in range(64)]
+    witness.confirm(strategy)
+
+
+class Lines(Items):
+    def __getitem__(self, index):
+        self.file.seek(0)
+        return self.make(self.file.readlines() if index > 40 else [])
+
+
+@posix_only
+@pytest.mark.parametrize("kind", [binary_file, sqlite_cursor, hdf5_dataset, memmap_slice])
+@pytest.mark.filterwarnings("ignore::winloaders.errors.WorkerFallbackWarning")
+def test_a_file_that_was_replaced_since_it_was_opened_gives_the_old_data(kind, tmp_path, own):
+    (tmp_path / "old").mkdir()
+    read = kind(tmp_path / "old" / "data", own)
+    [file] = (tmp_path / "old").iterdir()
+    (tmp_path / "new").write_bytes(bytes(file.stat().st_size))
+    os.replace(tmp_path / "new", file)
+    data = Items(lambda index: read(index) if index > 40 else 7 * index)
+    dl = started(WinTorchDL(data, 4, strategy="spawn", num_workers=2))
+    assert dl.plan.strategy == ("spawn" if kind is memmap_slice else "threads")
+    assert values(dl) == list(range(0, 448, 7))

@@ -1,10 +1,15 @@
 """Real libraries that keep native objects and generators of their own."""
 
+import importlib
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import Items, assert_same, started
 
+import winloaders
 from winloaders import WinTorchDL
 
 
@@ -44,3 +49,14 @@ def test_an_albumentations_pipeline_never_repeats_itself(witness, monkeypatch):
     assert torch.cat([batch["image"][:, 0, 0] for batch in batches]).unique().numel() == 64
     for strategy in ("serial", "threads"):
         assert_same(run(strategy), batches)
+
+
+def test_paths_and_images_are_the_same_in_a_worker_without_fastai(witness):
+    importlib.import_module("fastai.vision.all")  # it patches both classes
+    winloaders.shutdown()
+    data = Items(lambda index: witness((Path(f"{index}.jpg"), Image.new("L", (2, 2), index))))
+    batches = list(started(WinTorchDL(data, 4, collate_fn=list, strategy="spawn", num_workers=1)))
+    assert [(path.name, image.getpixel((0, 0))) for batch in batches for path, image in batch] == [
+        (f"{n}.jpg", n) for n in range(64)
+    ]
+    witness.confirm("spawn")

@@ -158,6 +158,7 @@ def test_a_batch_that_cant_be_sent_back_ends_on_threads(strategy):
     assert dl.plan.strategy == "threads"
 
 
+@pytest.mark.filterwarnings("ignore::winloaders.errors.WorkerWarning")  # it changes in mid-epoch
 def test_a_tensor_in_shared_memory_is_never_copied():
     shift = torch.zeros(1).share_memory_()
     dl = WinTorchDL(Items(lambda index: index + int(shift)), 4, strategy="spawn", num_workers=2)
@@ -176,4 +177,6 @@ def test_a_worker_writes_only_to_its_own_view_of_a_large_array():
         return table[index, 0]
 
     dl = started(WinTorchDL(Items(make), 4, strategy="spawn", num_workers=1))
-    assert values(dl)[16:] == values(dl)[16:] == [1] * 48 and not table[16:].any()
+    with pytest.warns(WorkerFallbackWarning, match="writes to .*table"):
+        assert values(dl) == [1] * 64
+    assert (table == 1).all()

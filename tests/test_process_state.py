@@ -132,3 +132,23 @@ def test_a_method_added_to_to_tensor(load, monkeypatch):
         return torch.tensor(6)
 
     assert load(lambda index: Reading(), after_item=[ToTensor()]) == 6
+
+
+STALE = {
+    "lru_cache": "LABELS = {}\n@functools.lru_cache\ndef label(n): return LABELS.get(n, 0)\n"
+    "def fix(): LABELS[29] = 1; label.cache_clear()",
+    "default argument": "def label(n, labels={}): return labels.get(n, 0)\ndef fix(): label.__defaults__[0][29] = 1",
+    "getattr": "class Labels: n29 = 0\ndef label(n): return getattr(Labels, f'n{n}', 0)\ndef fix(): Labels.n29 = 1",
+    "decorator": "def counted(f):\n fixed = {}\n @functools.wraps(f)\n def g(n): return fixed.get(n, f(n))\n return g\n"
+    "@counted\ndef label(n): return 0\ndef fix(): label.__closure__[1].cell_contents[29] = 1",
+}
+
+
+@pytest.mark.parametrize("kind", STALE)
+def test_one_label_corrected_between_epochs_reaches_the_same_workers(kind, module, witness):
+    labels = module(f"import functools\n{STALE[kind]}")
+    dl = started(WinDL(Items(labels.label, 32), bs=4, after_item=witness, strategy="spawn", num_workers=2))
+    assert values(dl) == [0] * 32
+    workers = witness.confirm("spawn")
+    labels.fix()
+    assert values(dl) == [0] * 29 + [1, 0, 0] and witness.confirm("spawn") == workers

@@ -55,27 +55,22 @@ def hasty_switches():
     ],
     ids=["own copy", "global", "seed set twice"],
 )
-def test_an_image_and_its_mask_stay_aligned(make, after_item, hasty_switches):
-    threads = set()
-
-    def noted(index):
-        threads.add(threading.get_ident())
-        return make(index)
-
-    dl = WinDL(Items(noted, 10_000), bs=50, after_item=after_item, strategy="threads", num_workers=4)
+def test_an_image_and_its_mask_stay_aligned(make, after_item, hasty_switches, witness):
+    data = Items(lambda index: make(witness(index) if index % 50 == 0 else index), 10_000)
+    dl = WinDL(data, bs=50, after_item=after_item, strategy="threads", num_workers=4)
     images, masks = (torch.cat(parts) for parts in zip(*dl))
     assert torch.equal(images, masks) and images.unique().numel() > 9900
-    assert dl.plan.strategy == "threads" and len(threads) > 2
+    assert dl.plan.strategy == "threads" and len(witness.take()) > 2
 
 
 def test_only_the_stage_that_shares_an_unknown_object_is_locked():
-    inside, most = {"read": [], "transform": []}, {"read": 0, "transform": 0}
+    inside = {name: threading.Lock() for name in ("read", "transform")}
+    overlapped = {name: threading.Event() for name in inside}
 
     def stage(name, item):
-        inside[name].append(item)
+        alone = inside[name].acquire(blocking=False)
         time.sleep(0.003)
-        most[name] = max(most[name], len(inside[name]))
-        inside[name].remove(item)
+        inside[name].release() if alone else overlapped[name].set()
         return item
 
     data = Items(lambda index: stage("read", index), 128)
@@ -84,7 +79,8 @@ def test_only_the_stage_that_shares_an_unknown_object_is_locked():
     dl = WinDL(data, bs=4, after_item=slow, strategy="threads", num_workers=4)
     for _ in zip(dl, dl.new()):  # two loaders over one object hold the same lock
         pass
-    assert most["read"] == 1 < most["transform"] and "create_item runs under a lock" in dl.plan.reason
+    assert overlapped["transform"].is_set() and not overlapped["read"].is_set()
+    assert "create_item runs under a lock" in dl.plan.reason
 
 
 def test_other_threads_see_no_change_and_the_routing_is_undone():

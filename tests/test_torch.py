@@ -150,3 +150,26 @@ def test_a_subclass_keeps_its_own_iteration(witness):
 
     dl = WinDL.from_dl(Doubling(Items(witness), 4), strategy="threads", num_workers=2)
     assert values(dl) == list(range(0, 128, 2)) and witness.confirm("threads")
+
+
+class Unsplit(IterableDataset):
+    def __iter__(self):
+        return iter(range(20))
+
+    def __len__(self):
+        return 20
+
+
+@pytest.mark.parametrize("strategy", ["auto", "spawn"])
+def test_a_stream_gets_no_workers_unless_its_loader_asks_for_some(strategy, monkeypatch):
+    monkeypatch.setenv("WINLOADERS_NUM_WORKERS", "2")
+    made = WinTorchDL(Unsplit(), 4, strategy=strategy)
+    for dl in made, copy.copy(made), WinDL.from_dl(made), WinDL.from_dl(DataLoader(Unsplit(), 4), num_workers=None):
+        assert values(dl) == list(range(20)) and dl.num_workers == 0
+        assert dl.plan.strategy == "serial" and "pass num_workers=" in dl.plan.reason
+
+
+def test_more_items_than_a_streams_length_get_torchs_warning():
+    assert len(dl := WinTorchDL(Unsplit(), None, num_workers=2)) == 20
+    with pytest.warns(UserWarning, match="Length of IterableDataset .* was reported to be 20.*get_worker_info"):
+        assert sorted(dl) == sorted([*range(20)] * 2)

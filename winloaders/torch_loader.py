@@ -7,6 +7,7 @@ __all__ = ['WinTorchDL', 'convert_torch']
 
 # %% ../nbs/api/10_torch_loader.ipynb #c20bfe05
 import inspect
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -38,13 +39,23 @@ class _Batches(Iterator[Any]):
     def __init__(self, loader: "WinTorchDL", batches: Iterator[Any]) -> None:
         self._loader, self._batches = loader, batches
         self._pin = loader.pin_memory and torch.cuda.is_available()
+        self._count, self._promised = 0, loader._IterableDataset_len_called
 
     def __next__(self) -> Any:
         batch = next(self._batches)
+        self._count += 1
+        if self._promised is not None and self._count > self._promised:
+            self._warn_of_length()
         return _utils.pin_memory.pin_memory(batch) if self._pin else batch
 
     def __len__(self) -> int:
         return len(self._loader)
+
+    def _warn_of_length(self) -> None:
+        "It starts as torch's does, so that the same filters apply."
+        what = f"Length of IterableDataset {self._loader.dataset} was reported to be {self._promised}"
+        fix = "Each worker reads its own copy of the dataset: split it with get_worker_info(), or pass num_workers=0."
+        warnings.warn(f"{what}, but more have been fetched. {fix if self._loader.num_workers else ''}", stacklevel=3)
 
 
 def _fetch_here(job: StatefulJob, sampled: Iterator[Any]) -> Iterator[Any]:
@@ -60,14 +71,16 @@ class WinTorchDL(EngineLoader, PicklesAsStock, DataLoader[Any]):
     def __init__(self, *args: Any, strategy: str = "auto", fallback: bool = True, **kwargs: Any) -> None:
         given = inspect.signature(DataLoader.__init__).bind(self, *args, **kwargs).arguments
         chosen = {"num_workers": given.pop("num_workers", None), "timeout": given.get("timeout", 0)}
-        self._planner = Planner(resolve({"strategy": strategy, "fallback": fallback, **chosen}))
+        stream = isinstance(given["dataset"], IterableDataset)
+        self._planner = Planner(resolve({"strategy": strategy, "fallback": fallback, **chosen}, stream=stream))
         given.pop("multiprocessing_context", None)
         DataLoader.__init__(**given, num_workers=1)  # torch refuses `prefetch_factor` without workers
-        vars(self)["num_workers"] = _count(self._planner.options)
+        vars(self)["num_workers"] = _count(self._planner.options, stream)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("num_workers", "timeout") and "_iterator" in vars(self):
-            self._planner = Planner(resolve({name: value}, self._planner.options), self._planner)
+            stream = isinstance(self.dataset, IterableDataset)
+            self._planner = Planner(resolve({name: value}, self._planner.options, stream), self._planner)
         super().__setattr__(name, value)
 
     def check_worker_number_rationality(self) -> None:
@@ -75,7 +88,13 @@ class WinTorchDL(EngineLoader, PicklesAsStock, DataLoader[Any]):
 
     def _as_job(self, base_seed: int = 0) -> TorchJob:
         stateful = isinstance(self.dataset, IterableDataset) or (self.worker_init_fn and not self._planner.serial)
-        return StatefulJob(self, base_seed) if stateful else TorchJob(self)
+        job = StatefulJob(self, base_seed) if stateful else TorchJob(self)
+        if isinstance(self.dataset, IterableDataset) and self._planner.options.num_workers is None:
+            job.why_not_split = (
+                "Each worker would read the whole of an IterableDataset. "
+                "If yours splits itself with get_worker_info(), pass num_workers= to get workers."
+            )
+        return job
 
     def __iter__(self) -> Any:
         if loading.plan_without_engine(self._planner, self._as_job()):
@@ -107,9 +126,11 @@ class WinTorchDL(EngineLoader, PicklesAsStock, DataLoader[Any]):
         self._planner = Planner(original._planner.options, original._planner)
 
 
-def _count(options: Options) -> int:
+def _count(options: Options, stream: bool) -> int:
     "What `num_workers` shows to code that reads it."
-    return plan_for(options, Machine.here())[0].num_workers if options.num_workers is None else options.num_workers
+    if options.num_workers is not None:
+        return options.num_workers
+    return 0 if stream else plan_for(options, Machine.here())[0].num_workers
 
 
 def convert_torch(loader: DataLoader[Any], given: dict[str, Any], relative: Planner | None = None) -> Any:
@@ -119,11 +140,12 @@ def convert_torch(loader: DataLoader[Any], given: dict[str, Any], relative: Plan
     if not issubclass(cls, WinTorchDL):
         cls = WinTorchDL if cls is DataLoader else _subclass(cls)
     base = own.options if own else Options(timeout=loader.timeout)
-    if not own and (loader.worker_init_fn or isinstance(loader.dataset, IterableDataset)):
+    stream = isinstance(loader.dataset, IterableDataset)
+    if not own and (loader.worker_init_fn or stream):
         base = replace(base, num_workers=loader.num_workers)  # here the count decides which batches come
-    made, options = object.__new__(cls), resolve(given, base)
+    made, options = object.__new__(cls), resolve(given, base, stream)
     vars(made).update(
-        vars(loader), _planner=Planner(options, relative or own), _iterator=None, num_workers=_count(options)
+        vars(loader), _planner=Planner(options, relative or own), _iterator=None, num_workers=_count(options, stream)
     )
     return made
 

@@ -50,7 +50,7 @@ def items_per_second(loader: Any, seconds: float) -> float:
     loader.start_workers()
     with closing(batch for batch in loader) as batches:
         for _ in itertools.islice(batches, 18):  # the check takes 16 at most
-            if loader._planner.trusted or loader.plan.strategy == "serial":
+            if loader._planner.findings.trusted or loader.plan.strategy == "serial":
                 break
     items, began = 0, time.perf_counter()
     while True:

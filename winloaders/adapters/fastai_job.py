@@ -73,6 +73,7 @@ class LoaderJob(Job):
         collates = any(overrides(loader, name) for name in ("do_batch", "create_batch", "retain"))
         self.plain_collation = not collates and _does_nothing(loader, "before_batch")
         self.regroups = overrides(loader, "chunkify")
+        self.own_sampler = any(overrides(loader, name) for name in ("get_idxs", "shuffle_fn", "sample"))
         makes = overrides(loader, "do_item") or overrides(loader, "create_item")
         plain_items = (
             not makes

@@ -45,6 +45,8 @@ class TorchJob(Job):
         self.plain_collation = self.collate_fn in (default_collate, default_convert) and not self.at_once
         self.in_memory = self.plain_collation and in_memory(self.dataset)
         self.sample_size, self.prefetch = 2 if self.at_once else Job.sample_size, loader.prefetch_factor or Job.prefetch
+        samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
+        self.own_sampler = not all(_is_plain_sampler(sampler) for sampler in samplers)
         try:
             self._length: int | None = len(loader._index_sampler)
         except (TypeError, NotImplementedError):
@@ -64,6 +66,12 @@ class TorchJob(Job):
 
     def describe(self, index: Any) -> str:
         return describe_item(index, self.dataset)
+
+
+def _is_plain_sampler(sampler: object) -> bool:
+    return (
+        sampler is None or type(sampler) in (list, tuple, range) or type(sampler).__module__.startswith("torch.utils")
+    )
 
 
 def in_memory(dataset: Any) -> bool:

@@ -25,9 +25,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .objects import is_atom, loaded_types, variables_of
+from .objects import attributes_of, is_atom, loaded_types, variables_of
 from winloaders.analysis.user_code import (
+    HEAP_TYPE,
     attributes_in,
+    cached_by_type,
     globals_in,
     is_users,
     is_users_module,
@@ -56,14 +58,9 @@ Edges = Iterable[tuple[str, Any]]
 
 def _instance_edges(instance: Any) -> Edges:
     variables = variables_of(instance)
+    slots = {name: value for name, value in attributes_of(instance).items() if name not in variables}
     named = {f".{name}": variables[name] for name in sorted(variables, key=str)}
-    for cls in type(instance).__mro__:
-        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if type(slot) is types.MemberDescriptorType:
-                try:
-                    named[f".{name}"] = slot.__get__(instance)
-                except AttributeError:
-                    continue
+    named.update({f".{name}": value for name, value in slots.items()})
     known = {id(variables), *map(id, named.values())}
     return [*named.items(), *(("", part) for part in gc.get_referents(instance) if id(part) not in known)]
 
@@ -185,6 +182,17 @@ def _label(walk: Walk, parent: Any, child: object) -> str:
 def _holds(children: Iterable[Any], target: object) -> bool:
     return any(map(is_, children, repeat(target)))
 
+# %% ../../nbs/api/4_analysis/4_graph.ipynb #a1f65281
+@cached_by_type
+def _is_generator_type(kind: type) -> bool:
+    return issubclass(kind, GENERATOR_TYPES)
+
+
+def _can_be_seeded(generator: Any) -> bool:
+    if isinstance(generator, torch.Generator):
+        return generator.device.type == "cpu"
+    return not isinstance(generator, random.SystemRandom)
+
 # %% ../../nbs/api/4_analysis/4_graph.ipynb #2b512837
 class ObjectGraph(Walk):
     "The objects that `job` can reach, or that `roots` can."
@@ -199,9 +207,9 @@ class ObjectGraph(Walk):
             self.module_attributes.update(found)
             self._walk_named({f"{module.__name__}.{name}": value for (module, name), value in found.items()})
 
-    def instances(self) -> list[Any]:
-        "The ordinary objects, whose attributes the graph has followed."
-        return [part for kind, group in self.groups.items() if self.edges_of(kind) is _instance_edges for part in group]
+    def is_instance(self, kind: type) -> bool:
+        "Is `kind` an ordinary class, whose attributes the graph follows?"
+        return self.edges_of(kind) is _instance_edges
 
     def attributes_used(self) -> set[str]:
         "The names of the attributes that the user's functions read, of whatever object."
@@ -212,10 +220,22 @@ class ObjectGraph(Walk):
         return [code for code in self.of((types.FunctionType, type)) if is_users(code)]
 
     def generators(self) -> list[Any]:
-        "The random generators that can be seeded from here."
-        found = [part for part in self.of(GENERATOR_TYPES) if not isinstance(part, random.SystemRandom)]
-        on_cpu = [part for part in found if not isinstance(part, torch.Generator) or part.device.type == "cpu"]
-        return sorted(on_cpu, key=lambda part: type(part).__name__)
+        "The random generators that can be seeded from here. A generator's seed depends on its place in this list."
+        held = sorted(self.of(GENERATOR_TYPES), key=lambda part: type(part).__name__)
+        return [part for part in (*held, *self.inherited_generators()) if _can_be_seeded(part)]
+
+    def inherited_generators(self) -> list[Any]:
+        "The generators on a library's classes that some instance has no replacement for, as in MONAI."
+        found = {
+            id(value): value
+            for kind, group in self.groups.items()
+            for base in kind.__mro__
+            if base.__flags__ & HEAP_TYPE
+            for name, value in list(vars(base).items())
+            if _is_generator_type(type(value)) and not self.has(value)
+            if any(name not in variables_of(part) for part in group)
+        }
+        return list(found.values())
 
     def _new_module_attributes(self) -> dict[tuple[types.ModuleType, str], Any]:
         "What the user's code may read from the user's modules, as in `settings.SIZE`."

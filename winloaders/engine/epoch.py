@@ -8,19 +8,24 @@ __all__ = ['Results', 'Attempt', 'Epoch']
 # %% ../../nbs/api/7_engine/04_epoch.ipynb #4e89cb0f
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from ..analysis.graph import ObjectGraph
+from ..analysis.places import watched_places
 from .planner import Planner
 from .tasks import TaskQueue
 from ..executors.pool import Executor
 from ..executors.supervisor import Supervisor
-from ..planning.causes import RuledOut
+from ..planning.causes import RuledOut, StartAgain
 from ..work.job import Job, Task, TaskResult
-from ..work.runner import EpochSettings, Record, runner_here
+from ..work.runner import EpochSettings, Record, runner_here, sharing_lock
+from ..work.seeding import GLOBAL_GENERATORS, MOST_GENERATORS, twins_among
+from ..work.writes import Place, Write
 
 # %% ../../nbs/api/7_engine/04_epoch.ipynb #c2ce5128
 Results = Generator[tuple[Task, TaskResult], None, None]
@@ -34,18 +39,29 @@ class Epoch:
         self.planner, self.job, self.queue = planner, job, TaskQueue(job, groups)
         self.settings = EpochSettings(seed, torch.is_grad_enabled())
         self.length = job.length() or math.inf
+        self.suspects: list[Write] = []  # writes that a worker has reported, for the next check to judge
         self.rescan()
 
     def rescan(self) -> None:
         "Walk the job again, as it is now."
         self.graph = ObjectGraph(self.job)
         self._generators = self.graph.generators()
+        vars(self).pop("places", None)
+        with sharing_lock if sharing_lock.holders else nullcontext():  # or a thread might be drawing
+            twins = twins_among(self._generators[:MOST_GENERATORS], start=len(GLOBAL_GENERATORS))
+        self.settings = replace(self.settings, twins=twins)
+
+    @cached_property
+    def places(self) -> list[Place]:
+        return watched_places(self.job, self.graph)
 
     def make_here(self, record: Record | None = None) -> tuple[Task, TaskResult]:
         "Take the next task, and make it in the main process."
-        task = self.queue.pop()
+        return (task := self.queue.pop()), self.make(task, record)
+
+    def make(self, task: Task, record: Record | None = None) -> TaskResult:
         with runner_here(self.job, self.settings, self._generators) as runner:
-            return task, runner.make(task, record)
+            return runner.make(task, record)
 
     def collate_here(self, number: int, items: list[Any]) -> TaskResult:
         with runner_here(self.job, self.settings, self._generators) as runner:
@@ -67,8 +83,15 @@ class Epoch:
             except RuledOut as ruled_out:
                 self.planner.rule_out(ruled_out.cause)
                 self.rescan()
+            except StartAgain:
+                self.rescan()
 
     @property
     def may_make_batches(self) -> bool:
         "May the main process make batches while workers start?"
-        return not (self.planner.waits_for_workers or self.planner.options.timeout)
+        return not (self.planner.waits_for_workers or self.workers_go_first)
+
+    @property
+    def workers_go_first(self) -> bool:
+        "May the main process only make items that a worker has finished? It can't be timed out or replaced."
+        return bool(self.planner.crashed or self.planner.options.timeout)

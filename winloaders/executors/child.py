@@ -18,11 +18,13 @@ from typing import Any, NoReturn
 import torch
 
 from ..analysis.graph import ObjectGraph
+from ..analysis.places import watched_places
+from ..analysis.rules import writable_maps
 from .messages import Failure, Unsendable, Warned, forward_output
 from .transport import Outbox, ReplyTable
 from ..registry import start_hooks
 from ..snapshot.for_spawn import Unpacker
-from ..snapshot.process_state import Setting, apply_settings
+from ..snapshot.process_state import Setting, apply_settings, clear_caches
 from ..system.channel import Channel
 from ..system.shared_memory import Block
 from ..system.watchdog import Status
@@ -35,7 +37,7 @@ class Inherited:
     "The job of a forked worker, which it has from its parent's memory."
 
     job: Job
-    generators: list[Any]
+    graph: ObjectGraph
     table: ReplyTable
 
 
@@ -46,6 +48,13 @@ class _Loaded:
     attributes: list[Setting] = field(default_factory=list)
     cleanup: ExitStack = field(default_factory=ExitStack)
 
+# %% ../../nbs/api/6_executors/3_child.ipynb #714eaee4
+def _protect_files(graph: ObjectGraph) -> None:
+    "Make a write to a mapped file raise. The check makes some items twice, which must not reach the user's file."
+    for array in writable_maps(graph):
+        array.flags.writeable = False
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+
 # %% ../../nbs/api/6_executors/3_child.ipynb #6a21db8a
 class _Server:
     def __init__(self, channel: Channel, status: Status, inherited: Inherited | None) -> None:
@@ -53,7 +62,7 @@ class _Server:
         self._unpacker, self._outbox, self._sending = Unpacker(), Outbox(), threading.RLock()
         self._jobs: dict[int, _Loaded] = {}
         self._active: int | None = None  # the job whose module settings are in force
-        self._quiet, self._table = False, ReplyTable()
+        self._request, self._table = None, ReplyTable()
 
     def serve(self) -> None:
         forward_output(self._send_output)
@@ -80,10 +89,10 @@ class _Server:
             self._channel.send(*packed)
 
     def _load(self, number: int, blocks: list[Block], settings: EpochSettings, *pickled: Any) -> None:
-        self._quiet, self._active, self._table = False, None, ReplyTable()
+        self._request, self._active, self._table = None, None, ReplyTable()
         with ExitStack() as cleanup:
             if self._inherited:
-                job, generators, table = self._inherited.job, self._inherited.generators, self._inherited.table
+                job, graph, table = self._inherited.job, self._inherited.graph, self._inherited.table
                 attributes: list[Setting] = []
                 for hook in list(start_hooks.values()):
                     hook()
@@ -91,10 +100,14 @@ class _Server:
                 with warnings.catch_warnings(record=True):  # the main process has shown those of the imports
                     job, entries, attributes = self._unpacker.open(pickled[0], blocks, pickled[1], cleanup)
                 apply_settings(attributes)
-                generators, table = ObjectGraph(job).generators(), ReplyTable(entries)
+                graph, table = ObjectGraph(job), ReplyTable(entries)
+                clear_caches(graph)
             warnings.simplefilter("default")  # the main process's filters decide
+            if not job.processes_only:
+                _protect_files(graph)
             job.start()
-            runner = Runner(job, settings, generators, self._status, number)
+            places = watched_places(job, graph)
+            runner = Runner(job, settings, graph.generators(), self._status, number, places=places)
             self._jobs[number], self._active = _Loaded(runner, table, attributes, cleanup.pop_all()), number
         torch.set_num_threads(1)
 
@@ -103,9 +116,8 @@ class _Server:
         if self._active != number:
             apply_settings(loaded.attributes)
         self._active, self._table = number, loaded.table
-        request = loaded.table.loads(data)
-        self._quiet = getattr(request, "quiet", False)
-        return loaded.runner.perform(request)
+        self._request = loaded.table.loads(data)
+        return loaded.runner.perform(self._request)
 
     def _forget(self, number: int) -> None:
         if number not in self._jobs:
@@ -119,7 +131,8 @@ class _Server:
     def _send_output(self, output: object) -> None:
         if isinstance(output, Warned) and not self._table.carries(output):
             output = replace(output, category=UserWarning)
-        if not self._quiet:
+        is_quiet = getattr(self._request, "is_quiet", None)  # for items that the main process makes too
+        if not (is_quiet and is_quiet(self._status.position)):
             with self._sending:
                 self._channel.send(self._table.dumps(output))
 

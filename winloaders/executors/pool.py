@@ -94,10 +94,17 @@ class Session:
         self.requests: deque[Any] = deque()
         self.events: SimpleQueue[Any] = SimpleQueue()  # `Answered`, `Lost`, output, or `None` to wake the reader
         self.closed_at: float | None = None
+        self.probe: Any = None  # a request that each worker answers before any other
         self.keeps_workers = False  # they have state, so they mustn't leave when idle
         with pool.changed:
             pool.sessions.append(self)
             pool.changed.notify_all()
+
+    def probe_with(self, request: Any) -> None:
+        "Have each worker, and each that replaces one, answer `request` before it takes another."
+        with self.pool.changed:
+            self.probe = request
+            self.pool.changed.notify_all()
 
     def grow(self, more: int) -> None:
         with self.pool.changed:
@@ -147,6 +154,7 @@ class WorkerOwner:
     def __init__(self, pool: "Pool", slot: int, worker: Worker) -> None:
         self.pool, self.slot, self.worker = pool, slot, worker
         self.loaded: dict[Session, bool] = {}  # whether the worker could load it
+        self._probed: set[int] = set()  # the numbers of the sessions whose probe it has taken
         self.session: Session | None = None  # what it is doing: loading a job, or running a request
         self.request: Any = None
         self.since = time.monotonic()
@@ -192,6 +200,7 @@ class WorkerOwner:
             return bool
         if (closed := next((session for session in self.loaded if session.closed_at), None)) is not None:
             del self.loaded[closed]
+            self._probed.discard(closed.number)
             return partial(self.worker.forget, closed)
         self.since = time.monotonic()
         for session in tuple(self.pool.sessions):
@@ -200,6 +209,10 @@ class WorkerOwner:
             if session not in self.loaded:
                 self.session = session
                 return partial(self._load, session)
+            if self.loaded[session] and session.probe is not None and session.number not in self._probed:
+                self._probed.add(session.number)
+                self.session, self.request = session, session.probe
+                return partial(self._run, session, session.probe)
             for request in session.requests if self.loaded[session] else ():
                 if getattr(request, "slot", self.slot) == self.slot:
                     session.requests.remove(request)
@@ -289,7 +302,7 @@ class Pool:
             for owner in list(self.owners.values()) if owners is None else owners:
                 owner.leaving = True
                 session, request = owner.session, owner.request
-                if session and request is not None and not session.closed_at:
+                if session and request is not None and request is not session.probe and not session.closed_at:
                     session.requests.appendleft(request)
                 if session or not owner.warm:
                     owner.worker.kill()
@@ -333,6 +346,10 @@ class Executor:
     def open(self, size: int) -> Iterator[Session]:
         "A session for `size` workers. They start when its pool is refilled."
         raise NotImplementedError
+
+    def shares(self, holder: int) -> bool:
+        "Do the workers use the very object whose `id` is `holder`?"
+        return False
 
     @contextmanager
     def trial(self) -> Iterator[None]:

@@ -9,13 +9,14 @@ __all__ = ['STALL_SECONDS', 'Stalled', 'ForkedMidEpoch', 'Supervisor']
 import os
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable
 from queue import Empty
 from typing import Any
 
 from ..errors import WorkerError
 from .pool import Answered, Lost, Session, WorkerOwner
-from .recovery import Recovery, describe_request
+from .recovery import HangWatch, Recovery, describe_request
 from ..work.job import Job
 
 # %% ../../nbs/api/6_executors/8_supervisor.ipynb #44c55057
@@ -37,7 +38,9 @@ class _Answers:
         self.session, self._job = session, job
         self._wanted: set[Any] = set()
         self._outcomes: dict[Any, Any] = {}
-        self._recovery = Recovery(session, job, strategy, shrunk)
+        self._asked: set[Any] = set()  # wanted whatever `want` says
+        self.probed: deque[Any] = deque()  # the answers to the session's probe, each ahead of that worker's others
+        self._recovery, self.hangs = Recovery(session, job, strategy, shrunk), HangWatch(session, job, strategy)
 
     def want(self, requests: Iterable[Any]) -> None:
         "Queue `requests` in their order, and withdraw any earlier request that is not among them."
@@ -61,15 +64,20 @@ class _Answers:
                 self._handle(self.session.events.get(timeout=seconds) if seconds else self.session.events.get_nowait())
                 seconds = 0
         except Empty:
-            self._recovery.watch_starts()
+            self.hangs.look()
+
+    def _awaits(self, request: Any) -> bool:
+        return (request in self._wanted or request in self._asked) and request not in self._outcomes
 
     def _handle(self, event: Any) -> None:
         if isinstance(event, Lost):
-            self._recovery.lost(event, event.request in self._wanted and event.request not in self._outcomes)
+            self._recovery.lost(event, self._awaits(event.request))
         elif not isinstance(event, Answered):
             if event is not None:
                 event.show()
-        elif event.request in self._wanted:
+        elif event.request is not None and event.request is self.session.probe:
+            self.probed.append(event.outcome)
+        elif self._awaits(event.request):
             self._outcomes[event.request] = event.outcome
         elif event.request is None and event.outcome is not None:
             self._recovery.refused(event.slot, event.outcome)
@@ -77,6 +85,12 @@ class _Answers:
 # %% ../../nbs/api/6_executors/8_supervisor.ipynb #2cad3ef5
 class Supervisor(_Answers):
     "Waits for a session's workers and their answers."
+
+    def ask(self, request: Any) -> None:
+        "Queue `request` ahead of the others, unless that has been done."
+        if request not in self._asked:
+            self._asked.add(request)
+            self.session.submit(request, urgent=True)
 
     def ready(self) -> int:
         "How many workers have loaded the job."

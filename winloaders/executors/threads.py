@@ -9,24 +9,43 @@ __all__ = ['ThreadWorker', 'Threaded']
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..analysis.graph import ObjectGraph
+from ..analysis.places import watched_places
 from .messages import Failure
 from .pool import Executor, Pool, Session, Worker, own_session
-from ..planning.causes import Cause, RuledOut
+from ..planning.causes import Cause, RuledOut, StartAgain
 from ..snapshot.for_threads import Copies
-from ..snapshot.rollback import Rollback
+from ..snapshot.rollback import Journal, Rollback
 from ..work.job import Job
 from ..work.runner import EpochSettings, Progress, Runner, sharing_lock
 from ..work.seeding import GLOBAL_GENERATORS, get_state, preserved, users_torch_threads
 from ..work.thread_rng import own_generators
+
+# %% ../../nbs/api/6_executors/6_threads.ipynb #1f40abe1
+class _KeepingGenerators:
+    "The lock, for threads that draw from the user's own generators. Those stay as they are, and so stay twins."
+
+    def __init__(self, generators: list[Any]) -> None:
+        self._generators = generators
+
+    def __enter__(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(sharing_lock)
+            stack.enter_context(preserved(self._generators))
+            self._held = stack.pop_all()
+
+    def __exit__(self, *error: object) -> None:
+        self._held.close()
 
 # %% ../../nbs/api/6_executors/6_threads.ipynb #66cba556
 @dataclass
@@ -36,6 +55,8 @@ class ThreadWorker(Worker):
     copies: Copies
     settings: EpochSettings
     torch_threads: int  # the user's setting
+    shared_generators: list[Any]
+    journals: list[Journal]  # has one during a trial
     name = "A loader thread"
 
     def __post_init__(self) -> None:
@@ -57,16 +78,18 @@ class ThreadWorker(Worker):
         try:
             job, lock = self.copies.make(self._resources, sharing_lock)
             job.start()
-            self._runner = Runner(
-                job, self.settings, ObjectGraph(job).generators(), self._progress, session.number, lock
-            )
+            graph = ObjectGraph(job)
+            lock = _KeepingGenerators(self.shared_generators) if lock and self.shared_generators else lock
+            places = watched_places(job, graph)
+            self._runner = Runner(job, self.settings, graph.generators(), self._progress, session.number, lock, places)
         except BaseException as error:
             return Failure.of(error)
         return None
 
     def run(self, session: Session, request: Any) -> Any:
         try:
-            return self._runner.perform(request)
+            with self.journals[0].recording() if self.journals else nullcontext():
+                return self._runner.perform(request)
         except BaseException as error:
             return Failure.of(error)
 
@@ -85,40 +108,58 @@ class ThreadWorker(Worker):
         return "".join(traceback.format_stack(frame, limit=12)).rstrip() if frame else ""
 
 # %% ../../nbs/api/6_executors/6_threads.ipynb #1cae1eb9
+_written: "weakref.WeakKeyDictionary[object, dict[str, str]]" = weakref.WeakKeyDictionary()  # by each loader's key
+
+
 class Threaded(Executor):
     strategy = "threads"
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
-        self._copies, self._graph, self._settings = Copies(job, graph), graph, settings
+        self._written = _written.setdefault(key, {})
+        self._copies, self._graph, self._settings = Copies(job, graph, self._written), graph, settings
+        self._journals: list[Journal] = []
         self.note = self._copies.note()
 
     @contextmanager
     def open(self, size: int) -> Iterator[Session]:
-        pool = Pool(partial(ThreadWorker, self._copies, self._settings, users_torch_threads()))
+        shared = [*self._copies.shared.generators(), *self._graph.inherited_generators()]
+        pool = Pool(partial(ThreadWorker, self._copies, self._settings, users_torch_threads(), shared, self._journals))
         try:
-            if self._copies.unsafe:
+            if self._copies.locked:
                 sharing_lock.holders.add(pool)
             with own_session(pool, None, size) as session:
                 yield session
         finally:
-            if not pool.join(1) and self._copies.unsafe:
+            if not pool.join(1) and self._copies.locked:
                 sharing_lock.renew()
             sharing_lock.holders.discard(pool)
+
+    def shares(self, holder: int) -> bool:
+        return any(id(part) == holder for group in self._copies.shared.groups.values() for part in group)
 
     @contextmanager
     def trial(self) -> Iterator[None]:
         rollback = Rollback(self._copies.shared)
         with preserved(GLOBAL_GENERATORS):
             before = list(map(get_state, GLOBAL_GENERATORS))
+            self._journals[:] = [rollback.journal]
             try:
                 yield
             finally:
+                self._journals.clear()
                 written = rollback.restore()
             moved = before != list(map(get_state, GLOBAL_GENERATORS))
-        if written:
-            what = f"Making an item writes to {self._graph.name(written[0])}, which threads would share."
-            raise RuledOut(Cause(frozenset({"threads"}), what, "To use threads, work on a copy of it."))
+        if arrays := [part for part in written if isinstance(part, np.ndarray | torch.Tensor)]:
+            what = f"Making an item writes to {self._graph.name(arrays[0])}, which threads would share."
+            kept = (
+                "" if rollback.alone else "Another thread is running, so the check's writes stay: batches may differ."
+            )
+            raise RuledOut(Cause(frozenset({"threads"}), what, "To use threads, work on a copy of it.", detail=kept))
         if moved:
             what = "The pipeline draws from a global random generator in a way that threads can't keep apart."
             fix = "To use threads, draw through the module, as in np.random.rand(), or from a generator object."
             raise RuledOut(Cause(frozenset({"threads"}), what, fix))
+        needed = self._copies.stages_holding(written)
+        if "" not in self._copies.locked and needed.keys() - self._copies.locked.keys():
+            self._written.update(needed)
+            raise StartAgain

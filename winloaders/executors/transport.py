@@ -16,13 +16,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..analysis.handles import cleans_up
 from ..registry import reducers
 from ..snapshot.pickling import LARGE_BUFFER, Table, reduce_tensor, table_entry
+from ..snapshot.recipes import may_drop_attributes, reduce_with_attributes
 from ..system.shared_memory import Block, as_bytes, room_for, slots
 
 # %% ../../nbs/api/6_executors/2_transport.ipynb #edf70d9a
 class ReplyTable(Table):
-    "Pickles requests and replies. Its entries are the user's classes and functions, which both sides have."
+    "Pickles requests and replies. Its entries are the user's code, and the job's objects that have a `__del__`."
 
     def dumps(self, value: object, large: list[np.ndarray] | None = None) -> bytes:
         "Pickle `value`, putting its large buffers into `large` if that is given."
@@ -58,11 +60,14 @@ class _ReplyPickler(pickle.Pickler):
             return table_entry, (place,)
         if issubclass(kind := type(part), torch.Tensor):
             return reduce_tensor(part)
-        if kind is np.memmap:
-            return np.asarray(part).__reduce_ex__(5)
+        if kind in (np.ndarray, np.memmap):  # a worker's view of a mapped file is read-only
+            return (np.asarray(part) if part.flags.writeable else np.array(part)).__reduce_ex__(5)
+        if cleans_up(kind):
+            raise pickle.PicklingError(f"a {kind.__name__} has a __del__, which would run on the worker's copy too")
         if kind in copyreg.dispatch_table and kind not in reducers and self.table.place(kind) is not None:
             return part.__reduce_ex__(5)  # a registered class would be sent whole
-        return NotImplemented
+        own_way = kind not in copyreg.dispatch_table and may_drop_attributes(kind)
+        return reduce_with_attributes(part) if own_way else NotImplemented
 
 # %% ../../nbs/api/6_executors/2_transport.ipynb #8d4b135b
 @dataclass

@@ -49,7 +49,7 @@ def _invalid(name: str, value: object, source: str = "") -> ValueError:
     return ValueError(f"{source or name}={value!r} is not valid. Use {valid[name]}.")
 
 # %% ../../nbs/api/2_planning/1_options.ipynb #2c126a35
-def resolve(given: dict[str, Any], base: Options | None = None) -> Options:
+def resolve(given: dict[str, Any], base: Options | None = None, stream: bool = False) -> Options:
     "The options `given`, over `base`, with the environment's in place of `'auto'` and `None`."
     if unknown := given.keys() - {field.name for field in fields(Options)}:
         raise TypeError(f"Unknown option {min(unknown)!r}. The options are strategy, num_workers, fallback, timeout.")
@@ -58,7 +58,8 @@ def resolve(given: dict[str, Any], base: Options | None = None) -> Options:
         if text.lower() not in STRATEGIES:
             raise _invalid("strategy", text, "WINLOADERS_STRATEGY")
         options = replace(options, strategy=text.lower())
-    if options.num_workers is None and (text := os.environ.get("WINLOADERS_NUM_WORKERS", "").strip()):
+    # Every worker reads the whole of a stream that doesn't split itself, so only its own loader may ask for some.
+    if options.num_workers is None and not stream and (text := os.environ.get("WINLOADERS_NUM_WORKERS", "").strip()):
         if text != "None" and not text.isdecimal():
             raise _invalid("num_workers", text, "WINLOADERS_NUM_WORKERS")
         options = replace(options, num_workers=None if text == "None" else int(text))

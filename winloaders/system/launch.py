@@ -15,6 +15,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -71,6 +72,12 @@ serve(Channel.inherited(pipe), status)
 """
 
 
+@cache
+def _hash_seed() -> str:
+    "The main process's, if it was given one."
+    return seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdecimal() else "0"
+
+
 def spawn(theirs: Channel, status: Status, serve: Serve) -> Process:
     "Start a fresh interpreter, which imports `serve` and calls it. The calling thread must outlive the process."
     boot = _BOOT.format(module=serve.__module__, function=serve.__name__)
@@ -78,6 +85,7 @@ def spawn(theirs: Channel, status: Status, serve: Serve) -> Process:
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     path.append(str(Path(watchdog.__file__).parents[2]))
     environment = {**os.environ, **WORKER_ENVIRONMENT, "_WINLOADERS_PATH": os.pathsep.join(path)}
+    environment["PYTHONHASHSEED"] = _hash_seed()  # workers that order a set alike pass or fail the check together
     flags = [*["-O"] * sys.flags.optimize, *["-B"] * sys.dont_write_bytecode, "-X", f"utf8={sys.flags.utf8_mode}"]
     handles = [theirs.handle, status.file.fileno()]
     keywords: dict[str, Any] = {"stdin": subprocess.DEVNULL, "env": environment}

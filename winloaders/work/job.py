@@ -25,6 +25,7 @@ class Job:
     processes_only = False  # workers have state: see `engine.stateful`
     in_memory = False  # it only looks items up in memory, and draws no random numbers
     why_not_split = ""  # why the work can't be divided, if it can't
+    own_sampler = False  # code that we don't know picks the indices, and might change the job as it does
     sample_size = 16  # how many items the check compares
     prefetch = 2  # batches for each worker
 

@@ -4,13 +4,14 @@
 
 # %% auto #0
 __all__ = ['GENERATOR_TYPES', 'GLOBAL_GENERATORS', 'MOST_GENERATORS', 'this_thread', 'default_generators', 'get_state',
-           'set_state', 'preserved', 'Seeder', 'epoch_seed', 'one_torch_thread', 'users_torch_threads']
+           'set_state', 'preserved', 'Seeder', 'epoch_seed', 'twins_among', 'one_torch_thread', 'users_torch_threads']
 
 # %% ../../nbs/api/3_work/2_seeding.ipynb #7b7494e3
 import os
 import random
+import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import blake2b, shake_128
 from struct import Struct
@@ -85,17 +86,28 @@ def preserved(generators: Sequence[Any]) -> Iterator[None]:
 
 # %% ../../nbs/api/3_work/2_seeding.ipynb #21ee58e7
 class Seeder:
-    "Seeds each of `generators` differently, for one item or one batch of an epoch."
+    "Seeds `generators`, and OpenCV's, for one item or one batch of an epoch."
 
-    def __init__(self, epoch_seed: int, generators: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        epoch_seed: int,
+        generators: Sequence[Any],
+        twins: Mapping[int, int] | None = None,  # For some places in `generators`, the place whose seed to repeat
+    ) -> None:
         self._epoch_seed = epoch_seed
-        self._functions = [_seed_function(generator) for generator in generators]
-        self._seeds = Struct(f"<{len(generators)}Q")
+        self._functions = [
+            (_seed_function(generator), (twins or {}).get(n, n)) for n, generator in enumerate(generators)
+        ]
+        self._seeds = Struct(f"<{len(generators) + 1}Q")
 
     def __call__(self, kind: bytes, number: int) -> None:
         digest = shake_128(b"%d %b %d" % (self._epoch_seed, kind, number)).digest(self._seeds.size)
-        for function, seed in zip(self._functions, self._seeds.unpack(digest)):
-            function(seed)
+        seeds = self._seeds.unpack(digest)
+        for function, place in self._functions:
+            function(seeds[place])
+        # Each thread has its own, which starts equal in all. Looked up each time, since an item may import it.
+        if seed_opencv := getattr(sys.modules.get("cv2"), "setRNGSeed", None):
+            seed_opencv(seeds[-1] >> 33)
 
 
 def epoch_seed(base: object) -> int:
@@ -103,6 +115,13 @@ def epoch_seed(base: object) -> int:
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank = torch.distributed.get_rank() if distributed else os.environ.get("RANK", 0)
     return int.from_bytes(blake2b(f"{base} {rank}".encode(), digest_size=8).digest(), "little")
+
+# %% ../../nbs/api/3_work/2_seeding.ipynb #c138705a
+def twins_among(generators: Sequence[Any], start: int = 0) -> dict[int, int]:
+    "For each generator that is in the state of an earlier one, the places of both, counted from `start`."
+    first: dict[str, int] = {}
+    places = {n: first.setdefault(repr(get_state(generator)), n) for n, generator in enumerate(generators, start)}
+    return {place: earlier for place, earlier in places.items() if place != earlier}
 
 # %% ../../nbs/api/3_work/2_seeding.ipynb #ec812357
 @contextmanager

@@ -1,0 +1,281 @@
+"""Making an item writes to something: the batches are those of `num_workers=0`, and a warning names it."""
+
+import gc
+import random
+import shutil
+import threading
+import time
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support import PROCESSES, WORKERS, Items, started, values
+
+import winloaders
+from winloaders import WinTorchDL, WorkerFallbackWarning, shutdown
+from winloaders.errors import WorkerWarning
+
+
+def loader(data, strategy, size=8, **keywords):
+    return started(WinTorchDL(data, size, strategy=strategy, num_workers=2, **keywords))
+
+
+class Pixels:
+    def __init__(self, pixels, first):
+        self.pixels, self.first = pixels, first
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        row = self.pixels[index]
+        if index >= self.first:
+            row /= 4
+        return float(row[0])
+
+
+PIXELS = {
+    "small array": lambda: np.full((64, 1), 16.0),
+    "large array": lambda: np.full((64, 1500), 16.0),
+    "tensor": lambda: torch.full((64, 1), 16.0),
+    "list of arrays": lambda: [np.full(1, 16.0) for _ in range(64)],
+}
+
+
+@pytest.mark.parametrize("strategy", WORKERS)
+@pytest.mark.parametrize("first", [0, 42])
+@pytest.mark.parametrize("kind", PIXELS)
+def test_a_write_in_place(kind, first, strategy):
+    dl = loader(Pixels(PIXELS[kind](), first), strategy)
+    with pytest.warns(WorkerFallbackWarning, match="writes to dataset.pixels"):
+        epochs = [values(dl), values(dl)]
+    assert epochs == [[16] * first + [scaled] * (64 - first) for scaled in (4, 1)]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("strategy", WORKERS)
+@pytest.mark.parametrize("first", [0, 42])
+def test_a_write_to_a_mapped_file_reaches_it_once(first, strategy, tmp_path):
+    store = np.memmap(tmp_path / "store", np.int64, "w+", shape=(2, 64)).T
+
+    def make(index):
+        if index >= first:
+            store[index] += index, 7
+        return index
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert values(loader(Items(make), strategy)) == list(range(64))
+    said = "".join(str(warning.message) for warning in caught)
+    right = np.fromfile(tmp_path / "store", np.int64).reshape(2, 64).T[first:].tolist() == [
+        [n, 7] for n in range(first, 64)
+    ]
+    assert "writes to dataset.make<variable store" in said and (
+        right or (strategy == "threads" and "may differ" in said)
+    )
+
+
+@pytest.mark.parametrize("strategy", PROCESSES)
+def test_workers_with_state_write_to_a_mapped_file(strategy, tmp_path):
+    store = np.memmap(tmp_path / "store", np.int64, "w+", shape=64)
+    list(loader(Items(lambda index: store.__setitem__(index, index) or 0), strategy, worker_init_fn=abs))
+    assert store.tolist() == list(range(64))
+
+
+class Scaled(Items):
+    size = 320
+
+    def __getitem__(self, index):
+        if index % 32 == self.make:
+            self.size = 320 + index
+        return self.size
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("strategy", WORKERS)
+@pytest.mark.parametrize("at", [0, 23])
+def test_a_write_to_self_later_in_the_epoch(at, strategy):
+    reference, dl = Scaled(at, 128), loader(Scaled(at, 128), strategy)
+    with pytest.warns(WorkerFallbackWarning, match="writes to dataset.size"):
+        assert values(dl) + values(dl) == [reference[index % 128] for index in range(256)]
+
+
+@pytest.mark.parametrize("strategy", WORKERS)
+def test_a_count_that_only_matters_later(strategy):
+    class Curriculum(Items):
+        seen = 0
+
+        def __getitem__(self, index):
+            self.seen += 1
+            return self.seen // 100
+
+    with pytest.warns(WorkerFallbackWarning, match="writes to dataset.seen"):
+        assert values(loader(Curriculum(None, 128), strategy)) == [0] * 99 + [1] * 29
+
+
+@pytest.mark.parametrize("strategy", WORKERS)
+def test_a_rare_write_that_no_other_item_reads_keeps_the_workers(strategy, witness):
+    class Shards(Items):
+        shard = flipped = None
+
+        def __getitem__(self, index):
+            self.flipped = index == 70
+            if self.shard != index // 40:
+                self.shard, self.rows = index // 40, list(range(index // 40 * 40, 200))
+            return witness(self.rows[index % 40])
+
+    dl = loader(Shards(None, 128), strategy)
+    assert values(dl) == values(dl) == list(range(128)) and dl.plan.strategy == strategy
+    witness.confirm(strategy)
+
+
+@pytest.mark.parametrize("strategy", WORKERS)
+def test_a_cache_keeps_the_workers_and_is_named_once(strategy, witness):
+    class Cached(Items):
+        def __getitem__(self, index):
+            return witness(self.cache.setdefault(index, index))
+
+    (data := Cached(None)).cache = {}
+    dl = loader(data, strategy)
+    with pytest.warns(WorkerWarning, match="adds to dataset.cache") as caught:
+        assert values(dl) == values(dl) == list(range(64))
+    assert len(caught) == 1 and dl.plan.strategy == strategy and witness.confirm(strategy)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("strategy", WORKERS)
+def test_a_sampler_that_tells_the_dataset_its_scale(strategy):
+    def batches():
+        for number in range(8):
+            data.scale = 1 + number // 3
+            yield range(8 * number, 8 * number + 8)
+
+    data = Items(None)
+    data.make = lambda index: index * data.scale
+    with pytest.warns(WorkerFallbackWarning, match="sampler writes to .*scale"):
+        found = values(loader(data, strategy, 1, batch_sampler=batches()))
+    assert found == [index * (1 + index // 24) for index in range(64)]
+
+
+@pytest.mark.parametrize("strategy", WORKERS)
+def test_a_sampler_that_reuses_its_list_and_writes_as_it_ends(strategy, witness):
+    class Fetched(Items):
+        epoch = 0
+
+        def __getitems__(self, indices):
+            return [witness(index + 100 * self.epoch) for index in indices]
+
+    class Reusing:
+        def __iter__(self):
+            batch = []
+            for start in range(0, 64, 4):
+                batch[:] = range(start, start + 4)
+                yield batch
+            data.epoch += 1
+
+    dl = loader(data := Fetched(None), strategy, 1, batch_sampler=Reusing())
+    assert values(dl) + values(dl) == [*range(64), *range(100, 164)]
+    witness.confirm(strategy)
+
+
+class Shifter:
+    def draw(self):
+        self.by = random.randrange(10**9)
+
+    def pair(self, index):
+        self.draw()
+        image = index + self.by
+        time.sleep(0.001)
+        return image, index + self.by
+
+
+SHIFTER = Shifter()
+
+
+@pytest.mark.core
+def test_threads_lock_a_shared_object_whichever_method_writes_to_it(witness):
+    dl = winloaders.WinDL(
+        Items(witness), bs=4, after_item=lambda index: SHIFTER.pair(index), strategy="threads", num_workers=3
+    )
+    for _ in range(2):
+        assert all(images.equal(masks) for images, masks in dl)
+    assert "SHIFTER" in dl.plan.reason and "after_item runs under a lock" in dl.plan.reason
+    witness.confirm("threads")
+
+
+@pytest.mark.parametrize("pause", [0, 0.002])
+def test_a_trial_undoes_its_own_writes_and_no_others(pause):
+    log, words, done, written = [], {}, threading.Event(), []
+
+    def make(index):
+        log.append("item")
+        time.sleep(pause) if pause else sum(number for number in range(2000))
+        words[index] = len(words.keys() & set(range(64)))
+        return words[index]
+
+    def write():
+        while not done.wait(0.001) and len(written) < 20_000:
+            written.append(len(written))
+            log.append(written[-1])
+            words[str(written[-1])] = None
+
+    (writer := threading.Thread(target=write)).start()
+    try:
+        with pytest.warns(WorkerFallbackWarning, match="words"):
+            assert values(loader(Items(make), "threads")) == list(range(64))
+    finally:
+        done.set()
+        writer.join()
+    assert [entry for entry in log if entry != "item"] == written and log.count("item") == 64
+    assert [key for key in words if isinstance(key, str)] == list(map(str, written))
+
+
+class Unpacked(Items):
+    def __init__(self, folder, witness):
+        super().__init__(witness)
+        self.folder = folder
+        folder.mkdir()
+
+    def __del__(self):
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def __getitem__(self, index):
+        return self.make((index, self))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("strategy", ["auto", "spawn", "threads"])
+def test_a_finalizer_never_runs_on_our_copies(strategy, tmp_path, witness):
+    data = Unpacked(tmp_path / "scratch", witness)
+    dl = loader(data, strategy, collate_fn=list, timeout=60)
+    for _ in range(3):
+        assert [item for batch in dl for item in batch] == [(index, data) for index in range(64)]
+    witness.confirm("threads" if strategy == "threads" else "spawn")
+    list(loader(Items(abs), "spawn"))  # its workers have dropped the earlier job by now
+    gc.collect()
+    assert data.folder.exists()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("change", [None, "in the main process", "in a worker"])
+def test_the_main_process_hands_over_to_cold_workers_in_mid_epoch(change, witness):
+    class Slow(Items):
+        shift = 0
+
+        def __getitem__(self, index):
+            if (change, index) in [("in the main process", 20), ("in a worker", 1990)]:
+                self.shift = 5000
+            time.sleep(0.3 * (index in range(24, 600) and len(list(witness.folder.iterdir())) < 2))
+            return witness(index + self.shift + torch.rand((), dtype=torch.float64).item())
+
+    def run(strategy):
+        torch.manual_seed(0)
+        return values(WinTorchDL(Slow(None, 2000), 4, strategy=strategy, num_workers=2))
+
+    shutdown()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = run("spawn")
+    assert ["dataset.shift" in str(warning.message) for warning in caught] == [True] * (change == "in a worker")
+    assert found == run("serial") and witness.main in (callers := witness.take()) and len(callers) > 1
