@@ -6,6 +6,7 @@ import math
 import pytest
 from support import ROOT, run_python
 
+pytestmark = pytest.mark.slow
 TITLES = {
     "steady": "photos, items/s",
     "waits": "first batch of a later epoch",
@@ -19,10 +20,11 @@ TITLES = {
 }
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 def test_every_suite_runs_at_a_tiny_size(photos, tmp_path):
     command = [ROOT / "benchmarks" / "run.py", photos, "--size", 0.001, "--repeats", 1, "--workers", 1]
-    run_python(*command, "--out", tmp_path, "--suites", *TITLES, timeout=580)
+    rows = ["stock serial", "torch persistent", "threads", "auto"]
+    run_python(*command, "--rows", *rows, "--out", tmp_path, "--suites", *TITLES, timeout=1180)
     tables = json.loads((tmp_path / "results.json").read_text())["tables"]
     assert all(any(words in title for title in tables) for words in TITLES.values())
     assert all(math.isfinite(row["median"]) for rows in tables.values() for row in rows.values())

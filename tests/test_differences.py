@@ -3,6 +3,7 @@
 import ctypes
 import ctypes.util
 import linecache
+import multiprocessing
 import os
 import random
 import string
@@ -230,3 +231,9 @@ def test_a_fork_that_hangs_in_a_later_epoch_moves_to_spawn(first, monkeypatch, w
         with pytest.warns(WorkerFallbackWarning, match="forked worker hung"):
             assert values(dl) == list(range(64))
     assert dl.plan.strategy == "spawn"
+
+
+@linux_only
+def test_what_multiprocessing_shares_is_still_forked(witness):
+    epoch = multiprocessing.Value("i", 3)
+    assert values(loader(lambda index: witness(epoch.value), "fork")) == [3] * 64 and witness.confirm("fork")

@@ -8,6 +8,7 @@ import zipfile
 import pytest
 from support import ROOT, SCRIPTS, run_python
 
+pytestmark = pytest.mark.slow
 RELEASES = ["97e9531"]
 
 

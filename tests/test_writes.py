@@ -71,9 +71,7 @@ def test_a_write_to_a_mapped_file_reaches_it_once(first, strategy, tmp_path):
     right = np.fromfile(tmp_path / "store", np.int64).reshape(2, 64).T[first:].tolist() == [
         [n, 7] for n in range(first, 64)
     ]
-    assert "writes to dataset.make<variable store" in said and (
-        right or (strategy == "threads" and "may differ" in said)
-    )
+    assert "dataset.make<variable store" in said and (right or (strategy == "threads" and "may differ" in said))
 
 
 @pytest.mark.parametrize("strategy", PROCESSES)
@@ -279,3 +277,40 @@ def test_the_main_process_hands_over_to_cold_workers_in_mid_epoch(change, witnes
         found = run("spawn")
     assert ["dataset.shift" in str(warning.message) for warning in caught] == [True] * (change == "in a worker")
     assert found == run("serial") and witness.main in (callers := witness.take()) and len(callers) > 1
+
+
+@pytest.mark.parametrize("strategy", WORKERS)
+@pytest.mark.parametrize("rows", [range(64), range(100, 164)], ids=["whole", "subset"])
+def test_a_write_inside_a_record_is_named(rows, strategy):
+    class Boxes(Items):
+        def __getitem__(self, index):
+            self.records[index]["box"] *= 2
+            return int(self.records[index]["box"][0])
+
+    (data := Boxes(None, 200)).records = [{"box": np.ones(4)} for _ in range(200)]
+    dl = loader(torch.utils.data.Subset(data, rows), strategy)
+    with pytest.warns(WorkerFallbackWarning, match="writes to dataset.dataset.records"):
+        assert values(dl) + values(dl) == [2] * 64 + [4] * 64
+
+
+@pytest.mark.parametrize("strategy", PROCESSES)
+def test_a_late_write_to_a_librarys_transform(strategy):
+    class Growing(Items):
+        def __getitem__(self, index):
+            if index == 42:
+                self.make.output_size = 3
+            return len(self.make(torch.ones(1, 6))[0])
+
+    with pytest.warns(WorkerFallbackWarning, match="writes to dataset.make.output_size"):
+        assert values(loader(Growing(torch.nn.AdaptiveAvgPool1d(2)), strategy)) == [2] * 42 + [3] * 22
+
+
+def test_threads_lock_a_shared_flag_that_ends_as_it_began():
+    def make(index):
+        flags["odd"] = index % 4 == 1
+        time.sleep(0.001)
+        return flags["odd"]
+
+    flags = {"odd": False}
+    assert values(dl := loader(Items(make), "threads")) == [False, True, False, False] * 16
+    assert "flags" in dl.plan.reason and "under a lock" in dl.plan.reason

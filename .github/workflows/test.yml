@@ -20,7 +20,7 @@ jobs:
             python: "3.11"
             oldest: torch==2.6.0 fastai==2.8.12
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
         with:
@@ -29,7 +29,8 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: python -m pip install -e ".[dev]" ${{ matrix.oldest }}
-      - run: python -m pytest
+      - run: python -m pytest -n 2
+      - run: python -m pytest -n 2 -m slow
 
   lint:
     runs-on: ubuntu-latest

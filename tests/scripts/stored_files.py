@@ -79,7 +79,9 @@ def write():
     hasher = per_worker(lambda: hashlib.blake2b(digest_size=7))
     columns = [[lambda n: tensor([n * float(hasher.digest_size)])], [lambda n: tensor([1.0])]]
     dls = WinDataLoaders.from_dls(Datasets(range(8), columns, splits=[range(4), range(4, 8)]).dataloaders(bs=2))
-    Learner(dls, nn.Identity(), loss_func=MSELossFlat(), cbs=AutoWorkersCallback()).export("export.pkl")
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    Learner(dls, model, loss_func=MSELossFlat(), cbs=AutoWorkersCallback()).export("export.pkl")
 
     @register
     class Scale:

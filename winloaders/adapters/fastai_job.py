@@ -64,6 +64,34 @@ def _does_nothing(loader: DataLoader, name: str) -> bool:
     hook = vars(loader).get(name)
     return not hook.fs if type(hook) is Pipeline else not overrides(loader, name)
 
+# %% ../../nbs/api/8_adapters/3_fastai_job.ipynb #60cce66d
+def _patches(reached: Iterable[type]) -> list[tuple[type, str]]:
+    "From `@patch` and `@ToTensor`, on the classes in the job and on those of items."
+    items: list[Any] = [torch.Tensor, *loaded_types("PIL.Image.Image", "pathlib.Path", "fastcore.basics.fastuple")]
+    for cls in items:
+        items += cls.__subclasses__()
+    ours = [cls for cls in reached if str(cls.__module__).startswith("fast") or issubclass(cls, Transform)]
+    used = [cls for cls in items if cls.__module__.startswith("fast")]
+    classes = dict.fromkeys(base for cls in (*ours, *used, torch.Tensor) for base in cls.__mro__[:-1])
+    return [
+        (cls, name)
+        for cls in classes
+        if not is_users(cls)
+        for name, value in list(vars(cls).items())
+        if _is_patch(value)
+    ]
+
+
+def _is_patch(value: Any) -> bool:
+    kind = type(value)
+    if kind is types.FunctionType:
+        return is_users(value)
+    if kind is Function:
+        return any(map(_is_patch, _implementations(value)))
+    if kind is property:
+        return _is_patch(value.fget)
+    return kind in (classmethod, staticmethod) and _is_patch(value.__func__)
+
 # %% ../../nbs/api/8_adapters/3_fastai_job.ipynb #9a2c56e5
 class LoaderJob(Job):
     "The work of a fastai loader."
@@ -73,7 +101,8 @@ class LoaderJob(Job):
         collates = any(overrides(loader, name) for name in ("do_batch", "create_batch", "retain"))
         self.plain_collation = not collates and _does_nothing(loader, "before_batch")
         self.regroups = overrides(loader, "chunkify")
-        self.own_sampler = any(overrides(loader, name) for name in ("get_idxs", "shuffle_fn", "sample"))
+        sampling = loader.get_idxs, loader.shuffle_fn, loader.sample
+        self.own_sampler = any(_is_patch(getattr(step, "__func__", step)) for step in sampling)
         makes = overrides(loader, "do_item") or overrides(loader, "create_item")
         plain_items = (
             not makes
@@ -126,20 +155,7 @@ class LoaderJob(Job):
         ]
 
     def patches(self, reached: Iterable[type]) -> list[tuple[type, str]]:
-        "From `@patch` and `@ToTensor`, on the classes in the job and on those of items."
-        items: list[Any] = [torch.Tensor, *loaded_types("PIL.Image.Image", "pathlib.Path", "fastcore.basics.fastuple")]
-        for cls in items:
-            items += cls.__subclasses__()
-        ours = [cls for cls in reached if str(cls.__module__).startswith("fast") or issubclass(cls, Transform)]
-        used = [cls for cls in items if cls.__module__.startswith("fast")]
-        classes = dict.fromkeys(base for cls in (*ours, *used, torch.Tensor) for base in cls.__mro__[:-1])
-        return [
-            (cls, name)
-            for cls in classes
-            if not is_users(cls)
-            for name, value in list(vars(cls).items())
-            if _is_patch(value)
-        ]
+        return _patches(reached)
 
     def stages(self) -> dict[str, Any]:
         state = _loader_view(self.loader)
@@ -154,14 +170,3 @@ class LoaderJob(Job):
                 return stage(argument)
 
         setattr(self.loader, name, locked)
-
-
-def _is_patch(value: Any) -> bool:
-    kind = type(value)
-    if kind is types.FunctionType:
-        return is_users(value)
-    if kind is Function:
-        return any(map(_is_patch, _implementations(value)))
-    if kind is property:
-        return _is_patch(value.fget)
-    return kind in (classmethod, staticmethod) and _is_patch(value.__func__)

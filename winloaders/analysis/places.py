@@ -30,12 +30,13 @@ from ..work.writes import ABSENT, Cache, Entries, Members, Place, Records, State
 
 # %% ../../nbs/api/4_analysis/5_places.ipynb #2ba87e78
 class _Attributes(Variables):
-    def __init__(self, name: str, holder: Any) -> None:
+    def __init__(self, name: str, holder: Any, only: set[str] | None = None) -> None:
         super().__init__(f"{name}.{{}}", holder)
-        self._slots = slots_of(type(holder))
+        self._slots, self._only = slots_of(type(holder)), only
 
     def read(self) -> State:
-        return attributes_of(self.holder) if self._slots else dict(variables_of(self.holder))
+        found = attributes_of(self.holder) if self._slots else dict(variables_of(self.holder))
+        return found if self._only is None else {key: found[key] for key in self._only if key in found}
 
     def put(self, key: Any, value: Any) -> None:
         if value is not ABSENT:
@@ -112,8 +113,9 @@ _MOST_PLACES, _MOST_VISITS = 400, 4000
 _NEUTRAL = (dict, list, tuple, set, frozenset, deque, types.CellType, types.SimpleNamespace, CACHED_FUNCTION)
 
 
-def watched_places(job: object, graph: ObjectGraph) -> list[Place]:
-    "The places nearest to `job`, each named by its path."
+def watched_places(job: object, graph: ObjectGraph, any_attribute: bool = False) -> list[Place]:
+    "The places nearest to `job`, each named by its path. `any_attribute` is for code that `graph` doesn't have."
+    stored = None if any_attribute else graph.attributes_stored()
     found: list[Place] = []
     modules = graph.of(types.ModuleType)
     named = [(f"{module.__name__}.{key}", value, True) for (module, key), value in graph.module_attributes.items()]
@@ -132,13 +134,24 @@ def watched_places(job: object, graph: ObjectGraph) -> list[Place]:
             else is_users(kind) or (owned and issubclass(kind, neutral))
         )
         found += places_in(part, name, graph) if owned else ()
-        if issubclass(kind, torch.Tensor) or (issubclass(kind, np.ndarray) and part.flags.writeable):
+        step = not owned and graph.is_instance(kind) and (callable(part) or hasattr(kind, "__getitem__"))
+        if step and variables_of(part) and (stored is None or stored & variables_of(part).keys()):
+            found.append(_Attributes(name, part, stored))
+        if _is_own_array(part):
             found.append(Values(name, part))
         elif kind in (list, tuple) and len(part) > _FEW:
             found.append(Records(name, part))
         else:
             waiting += ((path + label, child, owned) for label, child in _children(part, graph))
     return found
+
+
+def _is_own_array(part: Any) -> bool:
+    "A tensor in shared memory is there to be changed from elsewhere."
+    if issubclass(type(part), torch.Tensor):
+        with torch._C.DisableTorchFunctionSubclass():
+            return not (part.is_cpu and part.layout == torch.strided and part.is_shared())
+    return issubclass(type(part), np.ndarray) and part.flags.writeable
 
 
 def _children(part: Any, graph: ObjectGraph) -> Iterator[tuple[str, Any]]:

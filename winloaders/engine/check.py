@@ -137,7 +137,7 @@ class Check:
         run = partial(run_trial, self._epoch, self._executor, self._supervisor, made_here=bool(self.main.passes))
         if not self.thorough:
             return run(self._trial) if self._trial else Passes()
-        if self._strategy == "threads":  # after a whole pass, a shared variable may be back at what it was
+        if self._strategy == "threads":  # after a whole pass, a shared array may be back at what it was
             last = self.sample[-1]
             run(Trial([Task(last.number, last.start + len(last.indices) - 1, last.indices[-1:], collate=False)]))
         return run(Trial(self.sample, backwards=(True, False)))

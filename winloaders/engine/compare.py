@@ -94,7 +94,7 @@ def _tensor_values(tensor: torch.Tensor, bulk: bool) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         if tensor.is_nested:
             return None
-        layout = f"{tensor.dtype} {tuple(tensor.shape)} {tensor.device}"
+        layout = f"{tensor.dtype} {tuple(tensor.shape)} {tensor.device} {tensor.is_leaf}"
         if tensor.is_meta or not (bulk or tensor.numel() <= 64):
             return layout
         values = (tensor.dequantize() if tensor.is_quantized else tensor).detach().cpu().to_dense()

@@ -13,6 +13,7 @@ from dataclasses import replace
 from itertools import starmap
 from typing import Any
 
+from ..analysis.places import watched_places
 from .check import Check, settle, watch_generators
 from .epoch import Attempt, Epoch, Results
 from .inquiry import Difference, FailedInWorker, patience
@@ -122,7 +123,7 @@ class Scheduler:
     def _on_workers(self, executor: Executor, size: int) -> Results:
         epoch, queue, strategy = self._epoch, self._queue, executor.strategy
         with SharedWrites(epoch, executor) as shared, epoch.supervised(executor, size) as supervisor:
-            queue.places = epoch.places if epoch.job.own_sampler else ()
+            queue.places = watched_places(epoch.job, epoch.graph, any_attribute=True) if epoch.job.own_sampler else ()
             check = Check(epoch, executor, supervisor)
             stream = Stream(epoch, supervisor, strategy, check, shared)
             if check.begin():

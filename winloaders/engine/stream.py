@@ -14,14 +14,14 @@ from typing import Any
 from .check import Check
 from .compare import outline
 from .epoch import Epoch, Results
-from .inquiry import Difference, FailedInWorker, ordered_by
+from .inquiry import Difference, FailedInWorker
 from .notices import warn_of_difference
 from .requests import Order, Passes, Recorder, Reply
 from .tasks import SamplerWrote
 from ..executors.messages import Unsendable
 from ..executors.pool import Executor
 from ..executors.supervisor import Supervisor
-from ..planning.causes import RuledOut, StartAgain
+from ..planning.causes import ALL_WORKERS, Cause, RuledOut, StartAgain
 from ..work.job import Task
 from ..work.writes import Watch, Write
 
@@ -73,7 +73,8 @@ class SharedWrites:
                 warn_of_difference(
                     f"{write.name} changed while threads shared it, so batches may differ from num_workers=0."
                 )
-                raise RuledOut(ordered_by([write.name]))
+                what = f"{write.name} changes in the middle of an epoch, while threads work ahead on it."
+                raise RuledOut(Cause(ALL_WORKERS, what, "To use workers, change it only between epochs."))
 
 # %% ../../nbs/api/7_engine/09_stream.ipynb #821952e8
 class Inspector:

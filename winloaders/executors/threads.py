@@ -88,7 +88,9 @@ class ThreadWorker(Worker):
 
     def run(self, session: Session, request: Any) -> Any:
         try:
-            with self.journals[0].recording() if self.journals else nullcontext():
+            journal = next(iter(self.journals), None)
+            self._runner.after_item = journal.after_item if journal else tuple
+            with journal.recording() if journal else nullcontext():
                 return self._runner.perform(request)
         except BaseException as error:
             return Failure.of(error)

@@ -59,8 +59,10 @@ class _Copier(TablePickler):
 
 # %% ../../nbs/api/5_snapshot/6_for_threads.ipynb #8497f0b4
 def _unsafe_in(shared: ObjectGraph, job: Job) -> list[Any]:
+    # A trial may never see one of fastai's transforms come up, if its `p` is small.
+    transforms = [part for kind, group in shared.groups.items() if hasattr(kind, "before_call") for part in group]
     safe = (*safe_types(), type)
-    found = [*shared.generators(), *open_handles(shared), *opaque_in(shared, job)]
+    found = [*shared.generators(), *open_handles(shared), *transforms, *opaque_in(shared, job)]
     return [part for part in found if not issubclass(type(part), safe)]
 
 

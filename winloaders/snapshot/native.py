@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from ..analysis.graph import ObjectGraph
+from ..analysis.graph import SHARED_BY_DESIGN, ObjectGraph
 from ..analysis.handles import LOCK_REDUCERS, cleans_up, handle_reducers
 from ..analysis.objects import loaded_types
 from ..analysis.user_code import HEAP_TYPE
@@ -31,7 +31,13 @@ _picklable: "weakref.WeakSet[type]" = weakref.WeakSet()  # trying may serialize 
 def safe_types() -> tuple[type, ...]:
     "What threads may use at once."
     names = ("lmdb.Environment", "h5py.HLObject", "threading.Event", "threading.Condition", "threading.Barrier")
-    return (*LOCK_REDUCERS, threading.local, threading.Semaphore, random.SystemRandom, *loaded_types(*names))
+    return (
+        *LOCK_REDUCERS,
+        threading.local,
+        threading.Semaphore,
+        random.SystemRandom,
+        *loaded_types(*names, *SHARED_BY_DESIGN),
+    )
 
 
 def opaque_in(graph: ObjectGraph, job: Job) -> Iterator[Any]:

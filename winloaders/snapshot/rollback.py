@@ -58,7 +58,8 @@ def _may_release_the_gil(function: Any) -> bool:
 class Journal:
     "The changes that one thread makes to `places`, while other threads make others."
 
-    def __init__(self, places: list[Place]) -> None:
+    def __init__(self, places: list[Place], alone: bool) -> None:
+        self._alone, self._contested = alone, set[Place]()
         self.changes: list[Change] = []
         self._states = {place: place.read() for place in places}
         self._lists = {id(place.holder) for place in places if isinstance(place, Entries)}
@@ -67,13 +68,26 @@ class Journal:
     @contextmanager
     def recording(self) -> Iterator[None]:
         previous = sys.getprofile()
-        self._look("us", everything=True)
-        sys.setprofile(self._event if self._states else previous)
+        if not self._alone:
+            self._read(everything=True)
+        self._writer, self._yielded = "us", time.perf_counter()
+        sys.setprofile(previous if self._alone else self._event)
         try:
             yield
         finally:
             sys.setprofile(previous)
             self._look("others", everything=True)
+
+    def finish(self) -> None:
+        "With no other thread about, whatever has changed is ours, whichever of our threads did it."
+        if self._alone:
+            self._writer = "us"
+            self._look("others", everything=True)
+
+    def after_item(self) -> None:
+        "A flag that items set and clear may be back at its first value by the end."
+        if self._alone:
+            self._look("us")
 
     def _event(self, frame: Any, event: str, function: Any) -> None:
         running = frame.f_back if event == "return" else frame
@@ -90,15 +104,21 @@ class Journal:
     def _look(self, next_writer: str, everything: bool = False) -> None:
         "Comparing is slow, so it is done between two quick readings, where other threads may run."
         if self._writer != "others":
-            for place, before, after in self._read(everything):
+            found = self._read(everything)
+            overdue = time.perf_counter() - self._yielded > sys.getswitchinterval()  # the GIL may have been taken
+            for place, before, after in found:
                 # An operator on arrays lets go of the GIL without a call, but we only append to a list with one.
-                appended = isinstance(place, Entries) and len(after) > len(before) and self._writer == "us"
-                if not appended and changed_keys(before, after):
+                doubtful = (isinstance(place, Entries) and self._writer == "us") or (
+                    overdue and place in self._contested
+                )
+                if (self._alone or not doubtful or len(after) <= len(before)) and changed_keys(before, after):
                     self.changes.append((place, before, after))
-        if next_writer != "others":
+        if next_writer != "others" and not self._alone:
             time.sleep(0)
             self._yielded = time.perf_counter()
-            self._read(everything)
+            self._contested.update(
+                place for place, before, after in self._read(everything) if len(after) != len(before)
+            )
         self._writer = next_writer
 
     def _read(self, everything: bool) -> list[Change]:
@@ -123,8 +143,8 @@ class Rollback:
         self._places = places = [place for part in parts for place in places_in(part, "", shared)]
         places.sort(key=lambda place: isinstance(place.holder, type))
         self.alone = not users_threads_run()
-        count = 0 if self.alone else _JOURNALED
-        self.journal, self._states = Journal(places[:count]), [(place, place.read()) for place in places[count:]]
+        self.journal = Journal(places[:_JOURNALED], self.alone)
+        self._states = [(place, place.read()) for place in places[_JOURNALED:]]
         self._rewinds: list[Callable[[], object]] = [partial(set_state, g, get_state(g)) for g in shared.generators()]
         for file in open_handles(shared):
             with suppress(OSError):
@@ -141,6 +161,7 @@ class Rollback:
 
     def restore(self) -> list[Any]:
         "Undo our writes, and return the objects that they went to. With other threads about, arrays stay as they are."
+        self.journal.finish()
         for rewind in self._rewinds:
             rewind()
         changes = [(place, before, place.read()) for place, before in self._states] + self.journal.changes

@@ -60,6 +60,7 @@ class Runner:
         places: Sequence[Place] = (),  # Those in the job that requests may watch
     ) -> None:
         self.job, self.settings, self.places = job, settings, places
+        self.after_item: Callable[[], object] = tuple  # its owner may want a look
         self.generators = [*default_generators(), *(generators if len(generators) <= MOST_GENERATORS else ())]
         self._seed = Seeder(settings.seed, self.generators, settings.twins)
         self._progress, self._session, self._lock = progress or Progress(), session, lock or nullcontext()
@@ -86,6 +87,7 @@ class Runner:
                 add_note(error, f"Raised while loading {self.job.describe(index)}.")
                 raise
             seconds += time.perf_counter() - began
+            self.after_item()
             if record:
                 record(("item", position), None if item is SKIPPED else item)
             if item is not SKIPPED:

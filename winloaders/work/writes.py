@@ -159,7 +159,7 @@ class Values(Place):
         array = np.asarray(array)
         if array.nbytes > 2**16 and array.ndim:
             grid = array[(slice(None), *(slice(None, None, max(1, size // 16)) for size in array.shape[1:]))]
-            array = grid[[index for index in indices if index < len(array)]]
+            array = grid[[index for index in indices if index < len(array)] or slice(None, None, 1 + len(array) // 16)]
         return array.tobytes()
 
     def writes(self, before: Any, after: Any) -> Iterator[Write]:
@@ -170,20 +170,27 @@ class Values(Place):
 
 
 class Records(Place):
-    "A long list. A glance sees the records at `indices`."
+    "A long list. A glance sees the records at `indices`, and their fields."
 
     def glance(self, indices: Sequence[int]) -> Any:
-        records = (self.holder[index] for index in indices if index < len(self.holder))
-        places = (_PLACES[type(record)](f"{self.name}[...]", record) for record in records if type(record) in _PLACES)
-        return [(place, place.glance(())) for place in places]
+        rows = {index: self.holder[index] for index in indices if index < len(self.holder)}
+        return rows, [(place, place.glance(())) for row in rows.values() for place in _places_in(row, depth=2)]
 
     def writes(self, before: Any, after: Any) -> Iterator[Write]:
-        for place, state in before:
-            for write in place.writes(state, place.glance(())):
-                yield Write(write.name, id(self.holder), write.grew, write.values)
+        found = [*Place("", None).writes(before[0], after[0])]
+        found += [write for place, state in before[1] for write in place.writes(state, place.glance(()))]
+        return (Write(f"{self.name}[...]", id(self.holder), write.grew, write.values) for write in found)
 
 
-_PLACES: dict[type, type[Place]] = {dict: Place, list: Entries, np.ndarray: Values, torch.Tensor: Values}
+def _places_in(part: Any, depth: int) -> Iterator[Place]:
+    if (kind := type(part)) in (np.ndarray, torch.Tensor):
+        yield Values("", part)
+    elif kind in (dict, list, tuple):
+        yield from [(Place if kind is dict else Entries)("", part)] if kind is not tuple else []
+        for member in (part.values() if kind is dict else part) if depth and len(part) <= 16 else ():
+            yield from _places_in(member, depth - 1)
+    elif kind.__dictoffset__ and depth and not isinstance(part, type):
+        yield from _places_in(object.__getattribute__(part, "__dict__"), depth)
 
 # %% ../../nbs/api/3_work/4_writes.ipynb #400beffb
 Change = tuple[Place, Any, Any]  # with its states before and after
