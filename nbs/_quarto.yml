@@ -18,6 +18,7 @@ website:
       - index.ipynb
       - 01_moving.ipynb
       - 02_strategies.ipynb
+      - 02b_checking.ipynb
       - 03_registration.ipynb
       - 04_reproducibility.ipynb
       - 05_torch.ipynb

@@ -19,6 +19,7 @@ def code_cells(notebook):
         ("index", "data_wait"),
         ("index", "first choice on"),
         ("02_strategies", "WorkerFallbackWarning: loading with 2 threads"),
+        ("02b_checking", "writes to dataset.size"),
         ("06_speed", "image/png"),
         ("07_troubleshooting", "Loading works."),
     ],

@@ -8,6 +8,7 @@ import time
 import warnings
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from support import PROCESSES, WORKERS, Items, started, values
@@ -314,3 +315,10 @@ def test_threads_lock_a_shared_flag_that_ends_as_it_began():
     flags = {"odd": False}
     assert values(dl := loader(Items(make), "threads")) == [False, True, False, False] * 16
     assert "flags" in dl.plan.reason and "under a lock" in dl.plan.reason
+
+
+def test_a_trial_that_cant_restore_an_array_says_so(monkeypatch):
+    memory = psutil.virtual_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=2**20))
+    with pytest.warns(WorkerFallbackWarning, match="(?s)writes to dataset.pixels.*may differ"):
+        list(loader(Pixels(np.ones((64, 4096)), first=0), "threads"))

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from ..analysis.rules import writable_maps
 from .compare import Fingerprints, Verdict, judge
 from .epoch import Epoch
-from .requests import Passes, Search, Trial, TrialFor
+from .requests import Passes, Search, Trial
 from ..errors import logger
 from ..executors import EXECUTORS
 from ..executors.messages import Failure, Unsendable
@@ -102,14 +102,9 @@ class Inquiry:
     def run(self) -> Cause | None:
         "Why the strategy can't be trusted, if it can't. Any noise that it finds goes into the planner's findings."
         self._epoch.rescan()
-        observed = (
-            self._difference.seen.passes
-            if self._difference.thorough
-            else self._on_new_snapshot(Trial(self._tasks, (True,)))
-        )
-        verdict = judge(
-            self._main, observed, *(self._on_new_snapshot(Trial(self._tasks, self._forwards)) for _ in range(2))
-        )
+        seen, forwards = self._difference.seen.passes, Trial(self._tasks, self._forwards)
+        observed = seen if self._difference.thorough else self._on_new_snapshot(Trial(self._tasks, (True,)))
+        verdict = judge(self._main, observed, self._on_new_snapshot(forwards), self._on_new_snapshot(forwards))
         unexplained = verdict.wrong or verdict.noise.keys() - self._epoch.planner.findings.noise.keys()
         if self._strategy == "spawn" and unexplained and not _is_ordered(verdict, self._difference) and renew_spawned():
             logger.info("A worker's items differ from the main process's. Trying new workers.")
@@ -141,7 +136,7 @@ class Inquiry:
             with self._epoch.supervised(executor := self._executor(), plan.num_workers) as supervisor:
                 supervisor.wait_for_all()
                 for slot in range(min(2 - len(found), supervisor.session.size)):
-                    trial = TrialFor(self._tasks, (*self._forwards, True), slot=slot)
+                    trial = Trial(self._tasks, (*self._forwards, True), slot=slot)
                     found.append(run_trial(self._epoch, executor, supervisor, trial).passes)
             if len(found) < 2:
                 renew_spawned()

@@ -153,9 +153,7 @@ class Threaded(Executor):
             moved = before != list(map(get_state, GLOBAL_GENERATORS))
         if arrays := [part for part in written if isinstance(part, np.ndarray | torch.Tensor)]:
             what = f"Making an item writes to {self._graph.name(arrays[0])}, which threads would share."
-            kept = (
-                "" if rollback.alone else "Another thread is running, so the check's writes stay: batches may differ."
-            )
+            kept = "" if rollback.complete else "The check's writes to it couldn't be undone, so batches may differ."
             raise RuledOut(Cause(frozenset({"threads"}), what, "To use threads, work on a copy of it.", detail=kept))
         if moved:
             what = "The pipeline draws from a global random generator in a way that threads can't keep apart."
