@@ -301,3 +301,14 @@ def test_a_default_socket_timeout_doesnt_break_the_pipe():
         assert values(batch[:, 0] for batch in loader(lambda index: torch.full([9000], index), PROCESSES[0])) == ALL
     finally:
         socket.setdefaulttimeout(None)
+
+
+@pytest.mark.parametrize("strategy", WORKERS)
+def test_an_error_that_passes_is_tried_again_on_a_worker(strategy, tmp_path, witness):
+    def make(index):
+        if index in (30, 60) and first_time(tmp_path / str(index)):
+            raise TimeoutError("the share didn't answer")
+        return witness(index)
+
+    dl = loader(make, strategy)
+    assert values(dl) == values(dl) == ALL and dl.plan.strategy == strategy and witness.confirm(strategy)

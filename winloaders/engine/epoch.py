@@ -39,6 +39,7 @@ class Epoch:
         self.planner, self.job, self.queue = planner, job, TaskQueue(job, groups)
         self.settings = EpochSettings(seed, torch.is_grad_enabled())
         self.length = job.length() or math.inf
+        self.tried_again = -1  # the latest batch that a worker has failed at once
         self.suspects: list[Write] = []  # writes that a worker has reported, for the next check to judge
         self.rescan()
 

@@ -18,7 +18,7 @@ from .inquiry import Difference, FailedInWorker
 from .notices import warn_of_difference
 from .requests import Order, Passes, Recorder, Reply
 from .tasks import SamplerWrote
-from ..executors.messages import Unsendable
+from ..executors.messages import Failure, Unsendable
 from ..executors.pool import Executor
 from ..executors.supervisor import Supervisor
 from ..planning.causes import ALL_WORKERS, Cause, RuledOut, StartAgain
@@ -98,6 +98,9 @@ class Inspector:
             reply = Unsendable(
                 "Something in it arrives changed. Look for a __getstate__ or __reduce__ that drops state."
             )
+        if isinstance(reply, Failure) and self._epoch.tried_again != order.task.number:
+            self._epoch.tried_again = order.task.number  # it may pass, like a share that times out
+            raise StartAgain  # on a new snapshot, since the failed try may have written to this one
         if not isinstance(reply, Reply):
             raise FailedInWorker(self._epoch, self._strategy, reply, retry=True)
         if writes := self.unexplained(reply.writes):
