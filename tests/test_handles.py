@@ -70,6 +70,12 @@ def tar_archive(path, own):
     return lambda index: int(archive.extractfile(str(index)).read())
 
 
+def npz_archive(path, own):
+    np.savez(path, **{str(index): 7 * index for index in range(64)})
+    arrays = own(np.load(f"{path}.npz"))
+    return lambda index: int(arrays[str(index)])
+
+
 def sales(path, own):
     database = own(closing(sqlite3.connect(path)))
     database.execute("create table sales (id, price)")
@@ -121,7 +127,7 @@ def memmap_slice(path, own):
 
 
 KINDS = [
-    *(binary_file, text_file, gzip_file, bz2_file, zip_archive, tar_archive),
+    *(binary_file, text_file, gzip_file, bz2_file, zip_archive, tar_archive, npz_archive),
     *(sqlite_cursor, hdf5_dataset, lmdb_environment, memmap_slice),
 ]
 

@@ -229,6 +229,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'winloaders/analysis/handles.py'),
                                              'winloaders.analysis.handles._reduce_lmdb': ( 'api/4_analysis/handles.html#_reduce_lmdb',
                                                                                            'winloaders/analysis/handles.py'),
+                                             'winloaders.analysis.handles._reduce_npz': ( 'api/4_analysis/handles.html#_reduce_npz',
+                                                                                          'winloaders/analysis/handles.py'),
                                              'winloaders.analysis.handles._reduce_sqlite': ( 'api/4_analysis/handles.html#_reduce_sqlite',
                                                                                              'winloaders/analysis/handles.py'),
                                              'winloaders.analysis.handles._same_file': ( 'api/4_analysis/handles.html#_same_file',

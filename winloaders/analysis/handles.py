@@ -18,6 +18,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -163,6 +164,14 @@ def _reduce_archive(archive: Any) -> Any:
         raise NotReopenable("is open for writing")
     return NotImplemented
 
+
+def _reduce_npz(arrays: Any) -> Any:
+    "What `numpy.load` returns for an `.npz`, which refers to itself weakly."
+    if arrays.zip is None:
+        return _closed_file, (None,)
+    options = {name: getattr(arrays, name) for name in ("allow_pickle", "pickle_kwargs", "max_header_size")}
+    return partial(type(arrays), **options), (arrays.zip.fp,)
+
 # %% ../../nbs/api/4_analysis/3_handles.ipynb #6484ac8c
 def _reduce_sqlite(connection: Any) -> Any:
     try:
@@ -278,6 +287,7 @@ _HANDLES: dict[str, Callable[[Any], Any]] = {
     "lzma.LZMAFile": _reduce_compressed,
     "zipfile.ZipFile": _reduce_archive,
     "tarfile.TarFile": _reduce_archive,
+    "numpy.lib.npyio.NpzFile": _reduce_npz,
     "sqlite3.Connection": _reduce_sqlite,
     "sqlite3.Cursor": _reduce_cursor,
     "h5py.HLObject": _reduce_hdf5,
@@ -304,6 +314,8 @@ def is_open(handle: Any) -> bool:
     "Does `handle` have a position or a connection that two workers must not share?"
     if any(handle is stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
         return False
+    if isinstance(handle, np.lib.npyio.NpzFile):
+        return handle.zip is not None
     if isinstance(handle, loaded_types("zipfile.ZipFile", "tarfile.TarFile")):
         return getattr(handle, "fp", True) is not None and not getattr(handle, "closed", False)
     return bool(handle.id.valid) if isinstance(handle, loaded_types("h5py.HLObject")) else not _closed(handle)
