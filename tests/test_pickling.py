@@ -180,3 +180,24 @@ def test_a_worker_writes_only_to_its_own_view_of_a_large_array():
     with pytest.warns(WorkerFallbackWarning, match="writes to .*table"):
         assert values(dl) == [1] * 64
     assert (table == 1).all()
+
+
+VIEWS = {
+    "unfold": lambda: torch.arange(9000.0)[5:].unfold(0, 512, 1),
+    "expand": lambda: torch.arange(512.0).expand(8000, 512),
+    "sliding_window_view": lambda: np.lib.stride_tricks.sliding_window_view(np.arange(9000.0)[5:], 512),
+    "transposed": lambda: np.arange(64_000.0).reshape(100, 10, 8, 8).transpose(0, 3, 1, 2),
+    "reversed": lambda: np.asfortranarray(np.arange(64_000.0).reshape(100, 640))[::-1, 3:],
+}
+
+
+@pytest.mark.parametrize("kind", VIEWS)
+def test_a_view_reaches_workers_as_a_view(kind, witness):
+    view = VIEWS[kind]()
+
+    def make(index):
+        return witness((view.stride() if torch.is_tensor(view) else view.strides, view[index].tolist()))
+
+    dl = started(WinTorchDL(Items(make), 4, collate_fn=list, strategy="spawn", num_workers=2))
+    assert [item for batch in dl for item in batch] == list(map(make, range(64)))
+    witness.confirm("spawn")

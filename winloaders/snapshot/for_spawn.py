@@ -136,6 +136,7 @@ class PickledJob:
             # or make a copy whose `__del__` runs.
             self.table = [part for _, part in pickler.memo.copy().values() if _stays_itself(part)]
             self._dump(pickler, self.table)
+            pickler.clear_memo()  # it is in a cycle, and may hold copies of arrays
         modules = {kind.__module__ for kind in graph.groups if not is_users(kind)} & sys.modules.keys()
         imports, keys = [*job.imports(), *sorted(modules)], [packed.key for packed in self.lists]
         self.message = JobMessage(ProcessState.capture(), imports, hooks, per_worker_keys(), file.getvalue(), keys)

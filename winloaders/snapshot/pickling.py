@@ -53,11 +53,21 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
         own_recipe = not kind.__reduce_ex__.__module__.startswith(("torch._tensor", "fastai"))
         if special or own_recipe or isinstance(tensor, torch.nn.Parameter) or not tensor.numel():
             return NotImplemented
+        if tensor.untyped_storage().nbytes() < tensor.nbytes and not (tensor.is_conj() or tensor.is_neg()):
+            count = tensor.untyped_storage().nbytes() // tensor.element_size()  # sliding windows, say
+            base = torch.Tensor._make_subclass(torch.Tensor, tensor.as_strided([count], [1], 0))
+            view = (kind, base, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+            return _rebuild_tensor_view, view, vars(tensor) or None, None, None, set_variables
         order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
         dense = tensor.resolve_conj().resolve_neg().permute(order).contiguous()
         data: Any = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
         layout = (dense.dtype, tuple(dense.shape), order)
     return _rebuild_tensor, (kind, pickle.PickleBuffer(data), *layout), vars(tensor) or None, None, None, set_variables
+
+
+def _rebuild_tensor_view(kind: type, base: torch.Tensor, *layout: Any) -> Any:
+    tensor = base.as_strided(*layout).detach()
+    return tensor if kind is torch.Tensor else torch.Tensor._make_subclass(kind, tensor)
 
 
 def _rebuild_tensor(kind: type, data: Any, dtype: torch.dtype, shape: tuple[int, ...], order: list[int]) -> Any:
@@ -72,8 +82,28 @@ def _reduce_array(array: Any, replaced: Callable[[Any], bool]) -> Any:
     if array.size and (root := mapped_root(array)) is not None and (recipe := reduce_mapped(array, root, replaced)):
         return recipe
     if type(array) in (np.ndarray, np.memmap) and array.nbytes >= LARGE_BUFFER:
+        if not array.flags.forc and (recipe := _reduce_view(array)):
+            return recipe
         return (np.asarray(array) if array.flags.forc else np.array(array, order="C")).__reduce_ex__(5)
     return NotImplemented if type(array) in (np.ndarray, np.memmap) else reduce_with_attributes(array)
+
+
+def _reduce_view(array: Any) -> Any:
+    "A view of most of its base is sent as one: a copy would take time each epoch, and may be far larger."
+    base = array
+    while (inner := getattr(base, "base", None)) is not None:  # `as_strided` puts an object of its own in between
+        base = inner
+    if type(base) is not np.ndarray or base.dtype.hasobject or not base.flags.forc or base.nbytes > 2 * array.nbytes:
+        return None
+    layout = (array.shape, array.dtype, array.ctypes.data - base.ctypes.data, array.strides)
+    return _rebuild_view, (base, layout, array.flags.writeable)
+
+
+def _rebuild_view(base: np.ndarray, layout: tuple[Any, ...], writeable: bool) -> np.ndarray:
+    shape, dtype, start, strides = layout
+    view: np.ndarray = np.ndarray(shape, dtype, base.reshape(-1, order="A").view(np.uint8), start, strides)
+    view.flags.writeable &= writeable
+    return view
 
 
 def _reduce_generator(generator: Any) -> Any:
