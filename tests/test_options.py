@@ -8,6 +8,7 @@ from fastai.data.core import TfmdDL
 from support import Items, values
 
 from winloaders import AutoWorkersCallback, WinDataLoaders, WinDL, WinImageDataLoaders, WinTorchDL
+from winloaders.engine import check
 from winloaders.planning.causes import PROCESSES, Cause
 from winloaders.planning.options import Options
 from winloaders.planning.plan import Cost, plan_for
@@ -110,3 +111,10 @@ def test_auto_takes_up_workers_when_later_items_are_slow(witness):
     dl.start_workers()
     assert values(dl) == list(range(128))
     assert dl.plan.strategy != "serial" and witness.confirm(dl.plan.strategy)
+
+
+@pytest.mark.parametrize("idle, doubled", [(time.perf_counter, True), (lambda: 0, False)], ids=["idle", "loaded"])
+def test_items_only_wait_on_storage_if_a_core_is_idle_meanwhile(idle, doubled, monkeypatch):
+    monkeypatch.setattr(check, "idle_seconds", idle)
+    dl = WinTorchDL(Items(lambda index: time.sleep(0.01) or index), 4, strategy="threads")
+    assert values(dl) == list(range(64)) and ("wait on storage" in dl.plan.reason) == doubled

@@ -1476,6 +1476,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'winloaders/system/machine.py'),
                                            'winloaders.system.machine._local_ranks': ( 'api/1_system/machine.html#_local_ranks',
                                                                                        'winloaders/system/machine.py'),
+                                           'winloaders.system.machine.idle_seconds': ( 'api/1_system/machine.html#idle_seconds',
+                                                                                       'winloaders/system/machine.py'),
                                            'winloaders.system.machine.interpreter': ( 'api/1_system/machine.html#interpreter',
                                                                                       'winloaders/system/machine.py')},
             'winloaders.system.shared_memory': { 'winloaders.system.shared_memory.Block': ( 'api/1_system/shared_memory.html#block',

@@ -170,7 +170,7 @@ def _reduce_npz(arrays: Any) -> Any:
     if arrays.zip is None:
         return _closed_file, (None,)
     options = {name: getattr(arrays, name) for name in ("allow_pickle", "pickle_kwargs", "max_header_size")}
-    return partial(type(arrays), **options), (arrays.zip.fp,)
+    return partial(np.lib.npyio.NpzFile, **options), (arrays.zip.fp,)
 
 # %% ../../nbs/api/4_analysis/3_handles.ipynb #6484ac8c
 def _reduce_sqlite(connection: Any) -> Any:

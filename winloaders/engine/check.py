@@ -23,6 +23,7 @@ from ..executors.processes import renew_spawned
 from ..executors.supervisor import Supervisor
 from ..planning.causes import RuledOut
 from ..planning.plan import Cost
+from ..system.machine import idle_seconds
 from ..work.job import Task
 from ..work.writes import Write
 
@@ -99,17 +100,19 @@ class Check:
                 self._seen = failed
         record = Recorder(self.main, self._epoch.places, self.sample)
         done: list[tuple[Task, float]] = []
-        wall = cpu = 0.0
+        wall = cpu = idle = 0.0
         while len(done) < len(self.sample) and (wall < SAMPLE_SECONDS or len(done) < 2 or self._seen or self._least):
-            began = time.perf_counter(), time.process_time()
+            began = time.perf_counter(), time.process_time(), idle_seconds()
             record.resume()
             task, made = self._epoch.make_here(record)
             wall, cpu = wall + time.perf_counter() - began[0], cpu + time.process_time() - began[1]
+            idle += idle_seconds() - began[2]
             done.append((task, made.seconds / max(1, len(task.indices))))
             yield task, made
         self.sample = [task for task, _ in done]
         if self.thorough:
-            self._measure([seconds for _, seconds in done], cpu / wall if wall > 0.05 else 1)
+            waited = min(wall - cpu, idle)  # with no core idle, the rest was a wait for the CPU, not for storage
+            self._measure([seconds for _, seconds in done], 1 - waited / wall if wall > 0.05 else 1)
 
     def _measure(self, item_seconds: list[float], busy: float) -> None:
         items = [prints for (kind, _), prints in self.main.passes[0].items() if kind == "item"]
