@@ -85,11 +85,11 @@ def write():
 
     @register
     class Scale:
-        def __init__(self, by):
-            self.by = by
+        def __init__(self, factor):
+            self.factors = [factor]
 
         def __call__(self, x):
-            return x * self.by
+            return x * self.factors[0]
 
     class Tens(WinDL):
         def create_item(self, index):

@@ -185,7 +185,7 @@ def settle(epoch: Epoch, strategy: str, difference: Difference) -> bool:
         if difference.late and not noise_only:
             task, changed = difference.tasks[0], ", ".join(write.name for write in difference.changed[:3])
             warn_of_difference(
-                f"A worker made {epoch.job.describe(task.indices[0])} otherwise than the main process"
+                f"A worker made {epoch.job.describe(task.indices[0])} differently from the main process"
                 f"{f', where {changed} has changed since the epoch began' if changed else ''}.\n"
                 f"  Earlier batches, {task.number} of them in this epoch, may differ from num_workers=0.\n"
                 "  Change a pipeline only between epochs, or pass strategy='serial'."

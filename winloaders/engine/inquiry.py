@@ -77,7 +77,7 @@ def run_trial(epoch: Epoch, executor: Executor, supervisor: Supervisor, trial: T
 # %% ../../nbs/api/7_engine/07_inquiry.ipynb #d43a5ba1
 @dataclass
 class Difference(Exception):
-    "A worker made `tasks` otherwise than the main process. It never reaches the user."
+    "A worker made `tasks` differently from the main process. It never reaches the user."
 
     tasks: Sequence[Task]
     main: Passes

@@ -46,7 +46,8 @@ def users_threads_run() -> bool:
             if "__name__" in caller.f_globals and is_users_module(caller.f_globals["__name__"]):
                 return True
             caller = caller.f_back
-    return any(isinstance(thread, threading.Timer) for thread in threading.enumerate())
+    timers = (thread for thread in threading.enumerate() if isinstance(thread, threading.Timer))
+    return any(is_users_module(getattr(timer.function, "__module__", None)) for timer in timers)
 
 
 def _may_release_the_gil(function: Any) -> bool:
