@@ -201,6 +201,44 @@ def naming(given: Namespace, source: workloads.Source) -> Tables:
         yield f"naming the object at fault among {count:,} {kind}, s", interleaved(trials, given.repeats)
 
 
+def _cpu_seconds() -> float:
+    """Of this process and its workers."""
+    processes = [psutil.Process(), *psutil.Process().children()]
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def records(given: Namespace, source: workloads.Source) -> Tables:
+    """The CPU time of all processes before the first batch of a later epoch, over unchanged records."""
+
+    def cpu(action: Any) -> float:
+        began = _cpu_seconds()
+        _open_epoch = action()
+        time.sleep(0.3)  # for every worker to have loaded the job
+        return max(_cpu_seconds() - began, 0.01)  # the clock's step
+
+    for count in dict.fromkeys([source.count(200_000, least=300), source.count(1_000_000, least=300)]):
+        for kind, make in workloads.RECORDS.items():
+            winloaders.shutdown()
+            items = list(map(make, range(count)))
+            dataset = workloads.Computed(partial(workloads.record_size, items), count)
+            trials = {"pickle.dumps": partial(cpu, partial(pickle.dumps, items))}
+            for name in "serial", "spawn":
+                loader = contenders.ours(name, TfmdDL(dataset, bs=64, num_workers=0), given.workers)
+                list(islice(loader, 8))
+                trials[name] = partial(cpu, lambda loader=loader: (next(batches := iter(loader)), batches))
+            yield f"CPU before the first batch, {count:,} {kind}, s", interleaved(trials, given.repeats)
+
+
+def overhead(given: Namespace, source: workloads.Source) -> Tables:
+    """Serial loading of one tiny item a batch."""
+    dataset = workloads.Computed(abs, source.count(20_000))
+    fastai_loader = TfmdDL(dataset, bs=1, num_workers=0)
+    for library, stock in ("fastai", fastai_loader), ("torch", torch.utils.data.DataLoader(dataset)):
+        loaders = {"stock serial": stock, "serial": WinDL.from_dl(stock, num_workers=0)}
+        trials = {name: lambda made=made: 1e6 / items_per_second(made) for name, made in loaders.items()}
+        yield f"a batch of one tiny item, {library}, µs", interleaved(trials, 3 * given.repeats)
+
+
 def imports(given: Namespace, source: workloads.Source) -> Tables:
     """`from winloaders import *` beside each of fastai's star imports."""
     for application in ("vision", "text", "tabular"):
@@ -243,4 +281,7 @@ def gpu(given: Namespace, source: workloads.Source) -> Tables:
     yield f"a ResNet-18 epoch of {count} photos on {device}, s", interleaved(trials, given.repeats)
 
 
-ALL = {suite.__name__: suite for suite in (steady, waits, fit, tables, scale, memory, naming, imports, gpu)}
+ALL = {
+    suite.__name__: suite
+    for suite in (steady, waits, fit, tables, scale, memory, naming, records, overhead, imports, gpu)
+}

@@ -120,6 +120,24 @@ def tiny_own_items(source: Source) -> DataLoaders:
     return _loaders(Computed(torch.rand(count, 16).__getitem__, count), bs=64)
 
 
+@dataclass
+class Annotation:
+    id: int
+    file: str
+    box: list[float]
+
+
+RECORDS: dict[str, Callable[[int], Any]] = {
+    "dicts": lambda number: {"id": number, "file": f"{number}.jpg", "box": [number / 3, 1.0, 2.0, 3.0]},
+    "tensors": lambda number: torch.tensor([number, 1, 2, 3]),
+    "objects": lambda number: Annotation(number, f"{number}.jpg", [number / 3, 1.0, 2.0, 3.0]),
+}
+
+
+def record_size(records: list[Any], index: int) -> torch.Tensor:
+    return torch.tensor(len(repr(records[index])))
+
+
 ALL = {
     workload.__name__: workload
     for workload in (

@@ -15,6 +15,8 @@ TITLES = {
     "scale": "as the list grows",
     "memory": "added by all workers",
     "naming": "the object at fault",
+    "records": "CPU before the first batch",
+    "overhead": "one tiny item",
     "imports": "importing fastai.text",
     "gpu": "a ResNet-18 epoch",
 }

@@ -17,7 +17,7 @@ def draw(seed):
     return *parts, draws.choice(["module", "notebook"]), draws.choice([3, 8, 20]), draws.random() < 0.5
 
 
-@pytest.mark.parametrize("home, change, item, defined_in, size, shuffle", map(draw, range(DRAWS)))
+@pytest.mark.parametrize("home, change, item, defined_in, size, shuffle", list(map(draw, range(DRAWS))))
 def test_a_pipeline_is_right_or_warns_by_name(home, change, item, defined_in, size, shuffle, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     parts = home, change, item, tmp_path if defined_in == "module" else None, size, shuffle

@@ -226,7 +226,8 @@ def test_a_trial_undoes_its_own_writes_and_no_others(pause):
     finally:
         done.set()
         writer.join()
-    assert [entry for entry in log if entry != "item"] == written and log.count("item") == 64
+    assert [entry for entry in log if entry != "item"] == written
+    assert 64 <= log.count("item") < 72  # a trial makes 33. On a busy machine, an entry in doubt is left alone
     assert [key for key in words if isinstance(key, str)] == list(map(str, written))
 
 

@@ -11,7 +11,7 @@ import threading
 import types
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -53,9 +53,11 @@ def _spare_cores(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     while True:
         plan = loader._planner.plan
         crowded = plan is not None and plan.num_workers >= torch.get_num_threads()
-        steps = getattr(loader.after_batch, "fs", None)
-        exact = steps and all(type(step) in (IntToFloatTensor, Normalize) for step in steps)
-        with one_torch_thread() if crowded and exact else nullcontext():
+        steps = getattr(loader.after_batch, "fs", None) if crowded else None
+        if steps and all(type(step) in (IntToFloatTensor, Normalize) for step in steps):
+            with one_torch_thread():
+                batch = next(batches, _END)
+        else:
             batch = next(batches, _END)
         if batch is _END:
             return

@@ -57,10 +57,6 @@ class _Batches(Iterator[Any]):
         fix = "Each worker reads its own copy of the dataset: split it with get_worker_info(), or pass num_workers=0."
         warnings.warn(f"{what}, but more have been fetched. {fix if self._loader.num_workers else ''}", stacklevel=3)
 
-
-def _fetch_here(job: StatefulJob, sampled: Iterator[Any]) -> Iterator[Any]:
-    yield from map(job.fetcher().fetch, sampled)
-
 # %% ../nbs/api/10_torch_loader.ipynb #c7803455
 class WinTorchDL(EngineLoader, PicklesAsStock, DataLoader[Any]):
     "A torch `DataLoader` that loads in parallel on every OS."
@@ -103,7 +99,7 @@ class WinTorchDL(EngineLoader, PicklesAsStock, DataLoader[Any]):
         base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))  # as torch draws it
         if isinstance(job := self._as_job(base_seed), StatefulJob):
             epoch = Epoch(self._planner, job, job.groups(sampled), base_seed)
-            return _Batches(self, stateful_batches(epoch, _fetch_here(job, sampled)))
+            return _Batches(self, stateful_batches(epoch))
         return _Batches(self, loading.load(self._planner, job, job.groups(sampled), epoch_seed(base_seed)))
 
     def _stock_state(self) -> dict[str, Any]:

@@ -7,7 +7,8 @@ __all__ = ['TorchJob', 'in_memory', 'StatefulJob']
 
 # %% ../../nbs/api/8_adapters/2_torch_job.ipynb #ba72e3cc
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from torch.utils.data.dataloader import _DatasetKind
 
 from ..engine.stateful import Fetch
 from ..errors import WorkerError
+from ..planning.causes import Cause
 from ..work.job import Job, TaskResult, describe_item
 from ..work.seeding import GLOBAL_GENERATORS, get_state, set_state
 
@@ -81,6 +83,10 @@ def in_memory(dataset: Any) -> bool:
     return type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
 
 # %% ../../nbs/api/8_adapters/2_torch_job.ipynb #a626c1f8
+_NO_THREADS = Cause(frozenset({"threads"}), "Only worker processes can split an IterableDataset.", expected=True)
+_NO_INIT = Cause(frozenset({"threads"}), "worker_init_fn won't run, since it needs worker processes.")
+
+
 class StatefulJob(TorchJob):
     "The work of a torch loader whose workers have state."
 
@@ -90,6 +96,8 @@ class StatefulJob(TorchJob):
         super().__init__(loader)
         self.in_memory, self._base_seed, self._turns = False, base_seed, 0
         self.worker_init_fn, self._kind, self._drop_last = loader.worker_init_fn, loader._dataset_kind, loader.drop_last
+        self.needs_every_part = self._kind == _DatasetKind.Iterable
+        self.without_processes = _NO_INIT if self.worker_init_fn else _NO_THREADS
 
     def groups(self, sampled: Iterator[Any]) -> Iterable[Sequence[Any]]:
         return ([indices] for indices in sampled)
@@ -97,7 +105,7 @@ class StatefulJob(TorchJob):
     def fetcher(self) -> Any:
         return _DatasetKind.create_fetcher(self._kind, self.dataset, self.batched, self._collate, self._drop_last)
 
-    def fetch(self, request: Fetch) -> TaskResult:
+    def fetch(self, request: Fetch, attempt: Callable[[Any], Any]) -> TaskResult:
         if request.turn != self._turns:
             raise WorkerError("A worker was stopped in the middle of the epoch, and its state can't be rebuilt.")
         self._turns += 1
@@ -106,7 +114,7 @@ class StatefulJob(TorchJob):
                 self._resume()
             else:
                 self._begin(request)
-            return TaskResult(self._fetcher.fetch(request.indices[0]), True)
+            return TaskResult(attempt(partial(self._fetcher.fetch, request.indices[0])), True)
         except StopIteration:
             return TaskResult(None, False, stopped=True)
         finally:  # the worker may serve another loader before the next turn

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ..analysis.bulk import Bulk
 from ..analysis.graph import ObjectGraph
 from ..analysis.places import watched_places
 from .planner import Planner
@@ -23,7 +24,7 @@ from ..executors.pool import Executor
 from ..executors.supervisor import Supervisor
 from ..planning.causes import RuledOut, StartAgain
 from ..work.job import Job, Task, TaskResult
-from ..work.runner import EpochSettings, Record, runner_here, sharing_lock
+from ..work.runner import EpochSettings, Record, Runner, RunnerHere, sharing_lock
 from ..work.seeding import GLOBAL_GENERATORS, MOST_GENERATORS, twins_among
 from ..work.writes import Place, Write
 
@@ -35,22 +36,26 @@ Attempt = Generator[Any, None, bool]  # returns whether the epoch is done
 class Epoch:
     "One pass over a loader."
 
-    def __init__(self, planner: Planner, job: Job, groups: Iterable[Sequence[Any]], seed: int) -> None:
+    def __init__(
+        self, planner: Planner, job: Job, groups: Iterable[Sequence[Any]], seed: int, workers: bool = True
+    ) -> None:
         self.planner, self.job, self.queue = planner, job, TaskQueue(job, groups)
         self.settings = EpochSettings(seed, torch.is_grad_enabled())
         self.length = job.length() or math.inf
         self.tried_again = -1  # the latest batch that a worker has failed at once
         self.suspects: list[Write] = []  # writes that a worker has reported, for the next check to judge
-        self.rescan()
+        self.rescan(quick=planner.stays_serial or not workers)
 
-    def rescan(self) -> None:
-        "Walk the job again, as it is now."
-        self.graph = ObjectGraph(self.job)
-        self._generators = self.graph.generators()
+    def rescan(self, quick: bool = False) -> None:
+        "Walk the job again, as it is now. A `quick` walk takes bulk data on trust, which only serial loading may."
+        self.graph = ObjectGraph(self.job, bulk=Bulk(self.planner.bulk if quick else ()))
+        self.planner.bulk = self.graph.bulk.found
+        generators = self.graph.generators()
         vars(self).pop("places", None)
         with sharing_lock if sharing_lock.holders else nullcontext():  # or a thread might be drawing
-            twins = twins_among(self._generators[:MOST_GENERATORS], start=len(GLOBAL_GENERATORS))
+            twins = twins_among(generators[:MOST_GENERATORS], start=len(GLOBAL_GENERATORS))
         self.settings = replace(self.settings, twins=twins)
+        self._here = RunnerHere(self.job, self.settings, generators)
 
     @cached_property
     def places(self) -> list[Place]:
@@ -61,12 +66,10 @@ class Epoch:
         return (task := self.queue.pop()), self.make(task, record)
 
     def make(self, task: Task, record: Record | None = None) -> TaskResult:
-        with runner_here(self.job, self.settings, self._generators) as runner:
-            return runner.make(task, record)
+        return self._here(Runner.make, task, record)
 
     def collate_here(self, number: int, items: list[Any]) -> TaskResult:
-        with runner_here(self.job, self.settings, self._generators) as runner:
-            return runner.collate(number, items)
+        return self._here(Runner.collate, number, items)
 
     @contextmanager
     def supervised(self, executor: Executor, size: int) -> Iterator[Supervisor]:
@@ -77,6 +80,10 @@ class Epoch:
     def with_fallback(self, attempt: Callable[[Executor | None, int], Attempt]) -> Generator[Any, None, None]:
         "Run `attempt(executor, workers)` with the best strategy, and again with the next whenever one is ruled out."
         while True:
+            if self.graph.bulk.assumed and not self.planner.stays_serial:
+                self.rescan()
+            findings = self.planner.findings
+            self.settings = replace(self.settings, caches=findings.caches, scratch=findings.scratch)
             plan, executor = self.planner.choose(self.job, self.graph, self.settings)
             try:
                 if (yield from attempt(executor, plan.num_workers)):

@@ -24,6 +24,7 @@ from ..executors.recovery import Crashed
 from ..executors.supervisor import Stalled, Supervisor
 from ..planning.causes import ALL_WORKERS, PROCESSES, Cause, RuledOut, StartAgain, hung, lost_on_the_way
 from ..snapshot.native import opaque_in
+from ..snapshot.shared import shared_in
 from ..work.job import Task, describe_position
 from ..work.writes import Write
 
@@ -118,7 +119,9 @@ class Inquiry:
 
     def _executor(self) -> Executor:
         epoch = self._epoch
-        return EXECUTORS[self._strategy](epoch.job, epoch.graph, epoch.settings, epoch.planner.findings)
+        executor = EXECUTORS[self._strategy](epoch.job, epoch.graph, epoch.settings, epoch.planner.findings)
+        executor.fresh = True
+        return executor
 
     def _on_new_snapshot(self, trial: Trial) -> list[Fingerprints]:
         for _ in range(len(self._epoch.job.stages()) + 2):  # each may find another stage to lock
@@ -153,7 +156,7 @@ def _cause(
     epoch: Epoch, strategy: str, difference: Difference, verdict: Verdict, writes: list[list[Write]]
 ) -> Cause | None:
     graph, job = epoch.graph, epoch.job
-    if verdict.noise and strategy != "spawn" and (opaque := list(opaque_in(graph, job))):
+    if verdict.noise and (opaque := [*(opaque_in(graph, job) if strategy != "spawn" else ()), *shared_in(graph)]):
         name = graph.name(opaque[0])
         what = f"Items change from one call to the next, maybe through {name}, which a trial may have advanced."
         return Cause(ALL_WORKERS, what, "If it keeps a position, start again with strategy='serial'.")

@@ -29,7 +29,7 @@ def plan_without_engine(planner: Planner, job: Job) -> WorkerPlan | None:
 
 def load(planner: Planner, job: Job, groups: Iterable[Sequence[Any]], seed: int, workers: bool = True) -> Iterator[Any]:
     "One epoch's batches, a batch for each of `groups` of indices."
-    return Scheduler(Epoch(planner, job, groups, seed)).batches(workers)
+    return Scheduler(Epoch(planner, job, groups, seed, workers)).batches(workers)
 
 
 def current_plan(planner: Planner, job: Job) -> WorkerPlan:

@@ -9,6 +9,7 @@ __all__ = ['Findings', 'Planner']
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from ..analysis.bulk import Plain
 from ..analysis.graph import ObjectGraph
 from ..analysis.rules import causes_in, shape_of
 from .notices import announce
@@ -32,6 +33,8 @@ class Findings:
     harmless: set[tuple[str, str]] = field(default_factory=set)  # a strategy, and a place whose writes don't matter
     rechecks: Counter[str] = field(default_factory=Counter)  # that each rare write has passed
     noise: dict[tuple[str, str], bool] = field(default_factory=dict)  # random parts, and whether their type varies
+    caches: frozenset[str] = frozenset()  # see `EpochSettings`
+    scratch: frozenset[str] = frozenset()
 
 # %% ../../nbs/api/7_engine/02_planner.ipynb #1153bb96
 class Planner:
@@ -40,14 +43,14 @@ class Planner:
     def __init__(self, options: Options, relative: "Planner | None" = None) -> None:
         self.options = options
         self.warned: set[str] = relative.warned if relative else set()  # related loaders warn once between them
-        self.waits_for_workers: bool = bool(
-            relative and relative.waits_for_workers
-        )  # the main process makes no batches
+        # If set, the main process makes no batches while workers start.
+        self.waits_for_workers: bool = bool(relative and relative.waits_for_workers)
         self.plan: WorkerPlan | None = None
         self.cost: Cost | None = None
         self.slowest_item = 0.0  # seconds, among those that the check made
         self.crashed = False  # an item has crashed workers, so the main process must never meet it
         self.findings = Findings()
+        self.bulk: list[Plain] = []  # that the latest graph found
         self._shape: object = None
         self._causes: list[Cause] = []  # found while loading; they hold until the pipeline changes
         self._most: dict[str, tuple[int, str]] = {}  # where only so many workers could start, and why
@@ -66,6 +69,12 @@ class Planner:
     def cheap(self) -> bool:
         "Were batches measured to be cheaper to make than to move?"
         return self.cost is not None and self.cost.cheap
+
+    @property
+    def stays_serial(self) -> bool:
+        "Is the next plan serial, as long as the pipeline's code is the same?"
+        tuned = self.cheap and self.options.strategy == "auto" and not self.options.timeout
+        return self.serial or self.serial_only or tuned
 
     def notice(self, graph: ObjectGraph) -> None:
         "Forget earlier checks, fallbacks and costs if the pipeline's code has changed."
@@ -87,10 +96,14 @@ class Planner:
         "The best plan for `job`, and its executor. With `commit`, it becomes `self.plan`, and a fallback warns."
         machine, executor = Machine.here(), None
         causes = [] if self.serial else [*causes_in(graph), *self._causes]
-        if job.processes_only:
-            causes.append(_NEEDS_PROCESSES)
+        if job.without_processes:
+            causes.append(job.without_processes)
+        prefers_spawn = job.persistent or (settings.caches and self.options.strategy == "auto")
         while True:
             plan, passed = plan_for(self.options, machine, causes, self.cost, spawned_workers())
+            if prefers_spawn and plan.strategy == "fork":
+                other = plan_for(self.options, machine, [*causes, _FORK_FORGETS], self.cost, spawned_workers())
+                plan, passed = other if other[0].strategy == "spawn" else (plan, passed)
             try:
                 if plan.strategy != "serial":
                     executor = EXECUTORS[plan.strategy](job, graph, settings, self.findings)
@@ -128,8 +141,9 @@ class Planner:
         self.plan = plan
 
 
-_NEEDS_PROCESSES = Cause(
-    frozenset({"threads"}),
-    "worker_init_fn and IterableDataset need worker processes, for get_worker_info().",
+_FORK_FORGETS = Cause(
+    frozenset({"fork"}),
+    "Forked workers wouldn't keep their state from one epoch to the next.",
+    "Use strategy='auto' or 'spawn'.",
     expected=True,
 )

@@ -38,6 +38,7 @@ class Order:
     task: Task
     sample: int | None = None
     travels: bool = True  # the result comes back from another process
+    turn: int | None = None  # sends a batch to the same worker in each epoch, where that may have it in its cache
 
     @property
     def tasks(self) -> list[Task]:

@@ -48,13 +48,16 @@ class CostMeter:
 MOST_RESTARTS = 3  # in an epoch, for differences that have no lasting cause
 
 
-def _main_goes_on(epoch: Epoch, supervisor: Supervisor, strategy: str, thorough: bool) -> bool:
+def _main_goes_on(epoch: Epoch, supervisor: Supervisor, executor: Executor, thorough: bool) -> bool:
     "Should the main process make the next task? It does so for the first batch of all, and while workers import."
     if not epoch.may_make_batches:
         return False
-    if thorough and any(task.number == 0 for task in epoch.queue.peek(1)):
+    number = next((task.number for task in epoch.queue.peek(1)), math.inf)
+    if thorough and number == 0:
         return True
-    return strategy == "spawn" and supervisor.importing()
+    if thorough and executor.has_stand_ins and number >= epoch.length / 2:  # so a fallback comes in this epoch
+        return False
+    return executor.strategy == "spawn" and supervisor.importing()
 
 # %% ../../nbs/api/7_engine/10_scheduler.ipynb #8dc13879
 class Scheduler:
@@ -133,14 +136,14 @@ class Scheduler:
             if (plan and plan.strategy == "serial") or not (check.thorough or queue.peek(1)):
                 return
             writes = check.unshared_writes()
-            while _main_goes_on(epoch, supervisor, strategy, check.thorough):
+            while _main_goes_on(epoch, supervisor, executor, check.thorough):
                 if not (tasks := queue.peek(1)):
                     return
                 watch, result = Watch(epoch.places, tasks[0].indices), epoch.make_here()
                 writes += watch.writes()
                 yield result
             check.verify()
-            if stream.inspector.unexplained(writes):  # the workers' snapshot is from before them
+            if stream.inspector.unexplained(writes) or check.found_caches:  # the snapshot is from before that
                 raise StartAgain
             supervisor.session.grow(max(0, plan.num_workers - size) if plan else 0)
             supervisor.hangs.item_seconds = patience(epoch, strategy) if strategy == "fork" else math.inf

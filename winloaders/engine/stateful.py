@@ -8,6 +8,7 @@ __all__ = ['Fetch', 'stateful_batches']
 # %% ../../nbs/api/7_engine/11_stateful.ipynb #3a20914b
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -25,7 +26,7 @@ from ..work.runner import Runner
 # %% ../../nbs/api/7_engine/11_stateful.ipynb #b3a1d80c
 @dataclass(frozen=True, eq=False)
 class Fetch:
-    "Asks the worker in `slot` for its batch number `turn`. The job needs a `fetch(request)` that gives a `TaskResult`."
+    "Asks the worker in `slot` for its batch number `turn`. The job needs a `fetch` that gives a `TaskResult`."
 
     slot: int
     workers: int
@@ -33,15 +34,18 @@ class Fetch:
     indices: Sequence[Any]
 
     def perform(self, runner: Runner) -> TaskResult:
-        return runner.job.fetch(self)  # type: ignore[attr-defined]
+        return runner.job.fetch(self, runner.attempt)  # type: ignore[attr-defined]
 
 
-def stateful_batches(epoch: Epoch, serially: Iterator[Any]) -> Iterator[Any]:
-    "The epoch's batches from worker processes; or those of `serially`, if there can't be any."
+def stateful_batches(epoch: Epoch) -> Iterator[Any]:
+    "The epoch's batches from worker processes; or from the job's own `fetcher()`, if there can't be any."
 
     def attempt(executor: Executor | None, size: int) -> Attempt:
         if executor is None:
-            yield from serially
+            fetcher = epoch.job.fetcher()  # type: ignore[attr-defined]
+            with suppress(StopIteration):
+                while epoch.queue.peek(1):
+                    yield fetcher.fetch(epoch.queue.pop().indices[0])
             return True
         with epoch.supervised(executor, size) as supervisor:
             supervisor.session.keeps_workers = True
@@ -62,13 +66,14 @@ def _take_turns(epoch: Epoch, supervisor: Supervisor) -> Iterator[Any]:
     workers = supervisor.session.size
     turns, active, window = [count() for _ in range(workers)], deque(range(workers)), deque[Fetch]()
     while True:
-        while active and len(window) < epoch.job.prefetch * workers and epoch.queue.peek(1):
-            window.append(Fetch(active[0], workers, next(turns[active[0]]), epoch.queue.pop().indices))
+        for task in epoch.queue.peek(epoch.job.prefetch * workers)[len(window) :] if active else ():
+            window.append(Fetch(active[0], workers, next(turns[active[0]]), task.indices))
             active.rotate(-1)
         if not window:
             return
         supervisor.want(window)
         outcome = supervisor.outcome(request := window.popleft(), epoch.planner.options.timeout)
+        epoch.queue.pop()
         if isinstance(outcome, Failure):
             raise outcome.exception()
         if not isinstance(outcome, TaskResult):

@@ -134,6 +134,7 @@ class Stream:
         self._shared = shared
         self._epoch, self._queue, self._supervisor, self._check = epoch, epoch.queue, supervisor, check
         self.inspector, self._travels = Inspector(epoch, strategy, check, shared), strategy != "threads"
+        self._cached = strategy == "spawn" and bool(epoch.settings.caches)
         self._orders: dict[Task, Order] = {}
         self._sampling: Sampling | None = None
 
@@ -149,7 +150,8 @@ class Stream:
             self._share_out(coming[-1:], size)
         known, pick = self._orders, self._sampling.pick
         self._orders = {
-            task: known.get(task) or Order(task, pick(task), self._travels) for task in queue.peek(ahead)[skip:]
+            task: known.get(task) or Order(task, pick(task), self._travels, task.number if self._cached else None)
+            for task in queue.peek(ahead)[skip:]
         }
         self._supervisor.want(orders := list(self._orders.values()))
         return orders

@@ -20,11 +20,13 @@ import torch
 from ..analysis.graph import ObjectGraph
 from ..analysis.places import watched_places
 from ..analysis.rules import writable_maps
-from .messages import Failure, Unsendable, Warned, forward_output
+from .messages import Failure, Unsendable, Used, Warned, forward_output
 from .transport import Outbox, ReplyTable
 from ..registry import start_hooks
-from ..snapshot.for_spawn import Unpacker
+from ..snapshot.for_spawn import JobMessage
 from ..snapshot.process_state import Setting, apply_settings, clear_caches
+from ..snapshot.stand_ins import Reopener, StandIn, Touched, number_of, touched
+from ..snapshot.unpacking import Unpacker
 from ..system.channel import Channel
 from ..system.shared_memory import Block
 from ..system.watchdog import Status
@@ -43,10 +45,65 @@ class Inherited:
 
 @dataclass
 class _Loaded:
-    runner: Runner
+    job: Job
+    graph: ObjectGraph
     table: ReplyTable
+    generators: list[Any]
     attributes: list[Setting] = field(default_factory=list)
     cleanup: ExitStack = field(default_factory=ExitStack)
+    key: str = ""  # under which it is kept for a later epoch
+    runner: Runner = field(init=False)
+
+    def close(self) -> None:
+        with suppress(Exception, Touched):
+            self.cleanup.close()
+
+
+class _Jobs:
+    "Makes the jobs of a worker, and keeps those whose state is to last."
+
+    def __init__(self, inherited: Inherited | None) -> None:
+        self._inherited, self._unpacker = inherited, Unpacker()
+        self._kept: dict[str, _Loaded] = {}
+
+    def get(self, settings: EpochSettings, attachments: list[Any], *pickled: Any) -> _Loaded:
+        if self._inherited is None:
+            with warnings.catch_warnings(record=True):  # the main process has shown those of the imports
+                return self._unpickled(settings, attachments, *pickled)
+        for hook in list(start_hooks.values()):
+            hook()
+        return _Loaded(
+            self._inherited.job, self._inherited.graph, self._inherited.table, self._inherited.graph.generators()
+        )
+
+    def put_away(self, loaded: _Loaded) -> None:
+        if loaded.key:
+            self._kept[loaded.key] = loaded
+        else:
+            loaded.close()
+
+    def _unpickled(
+        self, settings: EpochSettings, attachments: list[Any], message: JobMessage, large: dict[str, bytes | None]
+    ) -> _Loaded:
+        for key in self._kept.keys() - large.keys():
+            self._kept.pop(key).close()
+        self._unpacker.prepare(message, large)
+        if loaded := self._kept.pop(message.job_key, None):
+            apply_settings(loaded.attributes)
+            clear_caches(
+                loaded.graph, [place.holder for place in loaded.runner.places if place.name in settings.caches]
+            )
+            return loaded
+        with ExitStack() as cleanup:
+            found = self._unpacker.open(message, attachments, cleanup)
+            apply_settings(found.settings)
+            graph = ObjectGraph(found.job, bulk=found.bulk)
+            clear_caches(graph, [])
+            generators = graph.generators()
+            if graph.of(StandIn):
+                generators = list({id(part): part for part in (*found.generators, *generators)}.values())
+            table = ReplyTable(found.table)
+            return _Loaded(found.job, graph, table, generators, found.settings, cleanup.pop_all(), message.job_key)
 
 # %% ../../nbs/api/6_executors/3_child.ipynb #714eaee4
 def _protect_files(graph: ObjectGraph) -> None:
@@ -58,8 +115,8 @@ def _protect_files(graph: ObjectGraph) -> None:
 # %% ../../nbs/api/6_executors/3_child.ipynb #6a21db8a
 class _Server:
     def __init__(self, channel: Channel, status: Status, inherited: Inherited | None) -> None:
-        self._channel, self._status, self._inherited = channel, status, inherited
-        self._unpacker, self._outbox, self._sending = Unpacker(), Outbox(), threading.RLock()
+        self._channel, self._status, self._source = channel, status, _Jobs(inherited)
+        self._outbox, self._sending = Outbox(), threading.RLock()
         self._jobs: dict[int, _Loaded] = {}
         self._active: int | None = None  # the job whose module settings are in force
         self._request, self._table = None, ReplyTable()
@@ -73,42 +130,39 @@ class _Server:
         verb, number, *arguments = message
         if verb == "forget":
             return self._forget(number)
+        touched.clear()
         try:
             if verb == "load":
                 self._load(number, blocks, *arguments)
             reply = self._run(number, *arguments) if verb == "run" else None
         except BaseException as error:
-            reply = Failure.of(error, self._table.carries)
+            reply = None if touched else Failure.of(error, self._table.carries)
         sys.stdout.flush()
         sys.stderr.flush()
         try:
+            packed = self._outbox.pack(Used(number_of(touched[0])) if touched else reply, self._table)
+        except (Exception, Touched) as error:
+            reply = Used(number_of(touched[0])) if touched else Unsendable(f"{type(error).__name__}: {error}")
             packed = self._outbox.pack(reply, self._table)
-        except Exception as error:
-            packed = self._outbox.pack(Unsendable(f"{type(error).__name__}: {error}"), self._table)
         with self._sending:
             self._channel.send(*packed)
 
     def _load(self, number: int, blocks: list[Block], settings: EpochSettings, *pickled: Any) -> None:
         self._request, self._active, self._table = None, None, ReplyTable()
-        with ExitStack() as cleanup:
-            if self._inherited:
-                job, graph, table = self._inherited.job, self._inherited.graph, self._inherited.table
-                attributes: list[Setting] = []
-                for hook in list(start_hooks.values()):
-                    hook()
-            else:
-                with warnings.catch_warnings(record=True):  # the main process has shown those of the imports
-                    job, entries, attributes = self._unpacker.open(pickled[0], blocks, pickled[1], cleanup)
-                apply_settings(attributes)
-                graph, table = ObjectGraph(job), ReplyTable(entries)
-                clear_caches(graph)
+        loaded = self._source.get(settings, blocks, *pickled)
+        job, graph = loaded.job, loaded.graph
+        with ExitStack() as on_failure:
+            on_failure.callback(loaded.close)
             warnings.simplefilter("default")  # the main process's filters decide
             if not job.processes_only:
                 _protect_files(graph)
             job.start()
             places = watched_places(job, graph)
-            runner = Runner(job, settings, graph.generators(), self._status, number, places=places)
-            self._jobs[number], self._active = _Loaded(runner, table, attributes, cleanup.pop_all()), number
+            loaded.runner = Runner(job, settings, loaded.generators, self._status, number, places=places)
+            if graph.of(StandIn):
+                loaded.runner.attempt = Reopener(graph, loaded.cleanup)
+            on_failure.pop_all()
+        self._jobs[number], self._active = loaded, number
         torch.set_num_threads(1)
 
     def _run(self, number: int, data: bytes) -> Any:
@@ -122,8 +176,7 @@ class _Server:
     def _forget(self, number: int) -> None:
         if number not in self._jobs:
             return
-        with suppress(Exception):
-            self._jobs.pop(number).cleanup.close()
+        self._source.put_away(self._jobs.pop(number))
         self._active, self._table = None, ReplyTable()
         apply_settings([])
         gc.collect()  # a loader is full of cycles, and may hold a large block

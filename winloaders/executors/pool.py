@@ -167,6 +167,11 @@ class WorkerOwner:
         loading = self.session is not None and self.request is None
         return not self.warm or (loading and time.monotonic() - self.since > 0.5)
 
+    def may_take(self, request: Any, session: Session) -> bool:
+        "A request may name a `slot`, or have a `turn` that goes round the slots."
+        turn = getattr(request, "turn", None) if not hasattr(request, "slot") else None
+        return (getattr(request, "slot", self.slot) if turn is None else turn % session.size) == self.slot
+
     def _serve(self) -> None:
         try:
             self.worker.start()
@@ -214,7 +219,7 @@ class WorkerOwner:
                 self.session, self.request = session, session.probe
                 return partial(self._run, session, session.probe)
             for request in session.requests if self.loaded[session] else ():
-                if getattr(request, "slot", self.slot) == self.slot:
+                if self.may_take(request, session):
                     session.requests.remove(request)
                     self.session, self.request = session, request
                     return partial(self._run, session, request)
@@ -337,6 +342,8 @@ class Executor:
 
     strategy: str
     note = ""  # for the plan's reason
+    has_stand_ins = False  # so its workers may turn out to be of no use
+    fresh = False  # set it to have workers use nothing that they have kept
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
         "What can be used again in the next epoch is kept for as long as `key` lives."

@@ -10,13 +10,16 @@ import os
 import subprocess
 import tempfile
 import time
+import uuid
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import Any
+
+import psutil
 
 from ..analysis.graph import ObjectGraph
 from ..analysis.objects import loaded_types
@@ -25,7 +28,9 @@ from .messages import Failure, Unsendable
 from .pool import Executor, Pool, Session, Worker, WorkerDied, own_session
 from .transport import Inbox, ReplyTable
 from ..planning.causes import Cause, RuledOut
-from ..snapshot.for_spawn import PickledJob, packed_lists
+from ..snapshot.caches import Version
+from ..snapshot.for_spawn import JobMessage, Needs, PickledJob
+from ..snapshot.large import packed_lists
 from ..snapshot.native import opaque_in
 from ..snapshot.process_state import Reloads
 from ..system.channel import Channel
@@ -43,6 +48,7 @@ class SessionJob:
     settings: EpochSettings
     table: ReplyTable
     pickled: PickledJob | None = None  # for spawned workers
+    message: JobMessage | None = None  # its message, with this session's keys
 
 
 class Abandoned(Exception):
@@ -122,17 +128,18 @@ class ProcessWorker(_Process):
 
     def __init__(self, inherited: Inherited | None = None) -> None:
         self._inbox = Inbox()
-        self._lists: set[str] = set()  # those that the worker has
+        self._keys: set[str] = set()  # of the large parts that the worker has
         super().__init__(inherited)
 
     def load(self, session: Session) -> Failure | None:
         job: SessionJob = session.job
-        if (pickled := job.pickled) is None:
+        if (pickled := job.pickled) is None or (message := job.message) is None:
             return self._ask(session, ("load", session.number, job.settings))
-        lists: dict[str, bytes | None] = {packed.key: packed.data for packed in pickled.lists}
-        lists.update({packed.key: None for packed in packed_lists() if packed.key in self._lists})
-        failure = self._ask(session, ("load", session.number, job.settings, pickled.message, lists), pickled.blocks)
-        self._lists = set() if failure else set(lists)
+        large: dict[str, bytes | None] = {packed.key: packed.data for packed in pickled.lists}
+        large |= {message.records_key: pickled.records.data, message.job_key: None}
+        large |= dict.fromkeys(self._keys & {*large, *_spawned.wanted_keys()})
+        failure = self._ask(session, ("load", session.number, job.settings, message, large), pickled.attachments)
+        self._keys = set() if failure else set(large)
         return failure
 
     def run(self, session: Session, request: Any) -> Any:
@@ -147,7 +154,7 @@ class ProcessWorker(_Process):
         with suppress(OSError):  # the next request will find out
             self._channel.send(("forget", session.number))
 
-    def _ask(self, session: Session, message: tuple[Any, ...], blocks: Sequence[Block] = ()) -> Any:
+    def _ask(self, session: Session, message: tuple[Any, ...], blocks: Sequence[Any] = ()) -> Any:
         table = session.job.table
         try:
             self._channel.send(message, blocks)
@@ -177,16 +184,49 @@ class ProcessWorker(_Process):
         self._inbox = Inbox()
 
 # %% ../../nbs/api/6_executors/5_processes.ipynb #37eb6df6
+@dataclass
+class _Kept:
+    "What spawned workers keep for one loader, and under which keys."
+
+    records: object = None  # their version
+    version: Version | None = None
+    records_key: str = ""
+    job_key: str = ""
+
+    def after(self, records: object, version: Version | None) -> "_Kept":
+        "The same keys for what hasn't changed, and new ones for the rest."
+        same_job = records == self.records and version and self.version and version.follows(self.version)
+        job_key = self.job_key if same_job else uuid.uuid4().hex if version else ""
+        # What a kept job has done to its records isn't known.
+        same_records = records == self.records and (same_job or not self.job_key)
+        return _Kept(records, version, self.records_key if same_records else uuid.uuid4().hex, job_key)
+
+
+@dataclass
+class _Memory:
+    "What lasts from one of a loader's epochs to the next."
+
+    needs: Needs = field(default_factory=Needs)
+    kept: _Kept = field(default_factory=_Kept)
+    large: object = None  # its long lists and its arrays' blocks
+
+
 class _SpawnPool:
     def __init__(self) -> None:
         self.pool, self._reloads, self._count = Pool(ProcessWorker), Reloads(), 0
-        # Each loader's long lists and its arrays' blocks, for its next epoch.
-        self.kept: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
+        self.memories: weakref.WeakKeyDictionary[object, _Memory] = weakref.WeakKeyDictionary()
 
     def refresh(self) -> None:
         if (count := self._reloads.count()) != self._count:
             self._count = count
             self.pool.stop()
+
+    def wanted_keys(self) -> set[str]:
+        "Those of all that some loader may use again."
+        memories = list(self.memories.data.values())  # type: ignore[attr-defined]  # in one step, on any thread
+        holders = [*(memory.kept for memory in memories), *(session.job.message for session in self.pool.sessions[:])]
+        keys = {key for holder in holders for key in (holder.records_key, holder.job_key)}
+        return keys | {packed.key for packed in packed_lists()}
 
 
 _spawned = _SpawnPool()
@@ -208,26 +248,41 @@ def renew_spawned() -> bool:
 
 def drop_kept() -> None:
     "Free the long lists and the shared memory that are kept for the loaders' next epochs."
-    _spawned.kept.clear()
+    for memory in list(_spawned.memories.values()):
+        memory.kept, memory.large = _Kept(), None
 
 
 class Spawned(Executor):
     strategy = "spawn"
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
-        self._pickled, self._settings, self._key = PickledJob(job, graph), settings, key
+        self._memory, self._settings = _spawned.memories.setdefault(key, _Memory()), settings
+        self._pickled, self._persistent = PickledJob(job, graph, settings, self._memory.needs), job.persistent
+        if unsent := self._pickled.unsent:
+            self.has_stand_ins, name = True, graph.name(unsent[0].within)
+            self.note = f"{name} can't be sent, so processes only serve while no item uses it."
 
     @contextmanager
     def open(self, size: int) -> Iterator[Session]:
         _spawned.refresh()
-        self._pickled.seal()
-        _spawned.kept[self._key] = self._pickled.lists, self._pickled.blocks
-        session = Session(
-            _spawned.pool, SessionJob(self._settings, ReplyTable(self._pickled.table), self._pickled), size
-        )
+        pickled, memory, (records, version) = self._pickled, self._memory, self._pickled.seal()
+        room = psutil.virtual_memory()
+        if room.available < room.total / 5 and not self._persistent:  # each worker's cache grows to the whole
+            version = None
+        # Workers may change what they have, so it only counts as kept again if the session ends well.
+        kept, memory.kept = (_Kept() if self.fresh else memory.kept).after(records, version), _Kept()
+        memory.large = pickled.lists, [part for part in pickled.attachments if isinstance(part, Block)]
+        message = replace(pickled.message, records_key=kept.records_key, job_key="" if self.fresh else kept.job_key)
+        session = Session(_spawned.pool, SessionJob(self._settings, ReplyTable(pickled.table), pickled, message), size)
+        ended_well = False
         try:
             yield session
+            ended_well = True
+        except GeneratorExit:
+            ended_well = True
+            raise
         finally:
+            memory.kept = kept if ended_well and not self.fresh else _Kept()
             session.close()
 
 # %% ../../nbs/api/6_executors/5_processes.ipynb #9e4b61f8

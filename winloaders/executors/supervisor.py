@@ -15,8 +15,10 @@ from queue import Empty
 from typing import Any
 
 from ..errors import WorkerError
+from .messages import Used
 from .pool import Answered, Lost, Session, WorkerOwner
 from .recovery import HangWatch, Recovery, describe_request
+from ..planning.causes import StartAgain
 from ..work.job import Job
 
 # %% ../../nbs/api/6_executors/8_supervisor.ipynb #44c55057
@@ -75,6 +77,9 @@ class _Answers:
         elif not isinstance(event, Answered):
             if event is not None:
                 event.show()
+        elif isinstance(event.outcome, Used):
+            self.session.job.pickled.learn(event.outcome.number, loading=event.request is None)
+            raise StartAgain
         elif event.request is not None and event.request is self.session.probe:
             self.probed.append(event.outcome)
         elif self._awaits(event.request):
@@ -135,7 +140,7 @@ class Supervisor(_Answers):
         return self._outcomes[request]
 
     def _can_take(self, request: Any) -> bool:
-        owners = [owner for owner in self.session.owners() if getattr(request, "slot", owner.slot) == owner.slot]
+        owners = [owner for owner in self.session.owners() if owner.may_take(request, self.session)]
         return any(owner.loaded.get(self.session) or owner.request is not None for owner in owners)
 
     def _owner_with(self, request: Any) -> WorkerOwner | None:

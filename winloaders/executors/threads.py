@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..analysis.bulk import Bulk
 from ..analysis.graph import ObjectGraph
 from ..analysis.places import watched_places
 from .messages import Failure
@@ -78,7 +79,7 @@ class ThreadWorker(Worker):
         try:
             job, lock = self.copies.make(self._resources, sharing_lock)
             job.start()
-            graph = ObjectGraph(job)
+            graph = ObjectGraph(job, bulk=Bulk())
             lock = _KeepingGenerators(self.shared_generators) if lock and self.shared_generators else lock
             places = watched_places(job, graph)
             self._runner = Runner(job, self.settings, graph.generators(), self._progress, session.number, lock, places)

@@ -20,6 +20,7 @@ from ..analysis.handles import cleans_up
 from ..registry import reducers
 from ..snapshot.pickling import LARGE_BUFFER, Table, reduce_tensor, table_entry
 from ..snapshot.recipes import may_drop_attributes, reduce_with_attributes
+from ..snapshot.stand_ins import Touched
 from ..system.shared_memory import Block, as_bytes, room_for, slots
 
 # %% ../../nbs/api/6_executors/2_transport.ipynb #edf70d9a
@@ -47,7 +48,7 @@ class ReplyTable(Table):
         "Does `value` survive the trip?"
         try:
             self.loads(self.dumps(value))
-        except Exception:
+        except (Exception, Touched):
             return False
         return True
 

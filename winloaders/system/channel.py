@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from multiprocessing import connection
 from typing import Any
 
-from .shared_memory import Block
+from .shared_memory import Block, Descriptor
 
 # %% ../../nbs/api/1_system/4_channel.ipynb #0a578e37
 class Channel:
@@ -46,17 +46,18 @@ class Channel:
     def handle(self) -> int:
         return self._end.fileno()
 
-    def send(self, message: object, blocks: Sequence[Block] = ()) -> None:
+    def send(self, message: object, blocks: Sequence[Block | Descriptor] = ()) -> None:
         self._end.send_bytes(pickle.dumps((message, [(block.size, block.name) for block in blocks]), protocol=5))
         if sys.platform != "win32":
             for block in blocks:
                 with self._socket() as carrier:
                     socket.send_fds(carrier, [b"."], [block.descriptor])
 
-    def receive(self, private: bool = False) -> tuple[Any, list[Block]]:
+    def receive(self, private: bool = False) -> tuple[Any, list[Any]]:
         "The next message and its blocks. Raises `EOFError` or `OSError` if the other side is gone."
         message, tickets = pickle.loads(self._end.recv_bytes())
-        return message, [Block.attach(size, name, self._descriptor(), private) for size, name in tickets]
+        arrived = ((size, name, self._descriptor()) for size, name in tickets)
+        return message, [Block.attach(*part, private) if part[1] else Descriptor(part[2]) for part in arrived]
 
     def poll(self, seconds: float) -> bool:
         return self._end.poll(seconds)

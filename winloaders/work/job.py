@@ -13,6 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from ..planning.causes import Cause
+
 # %% ../../nbs/api/3_work/1_job.ipynb #2ef60521
 SKIPPED: Any = object()  # from `Job.make_item`, for an item to leave out
 
@@ -23,6 +25,9 @@ class Job:
     plain_collation = False  # none of the user's code collates, so a batch can be made in parts
     regroups = False  # batches aren't cut at fixed places, so workers return items
     processes_only = False  # workers have state: see `engine.stateful`
+    persistent = False  # workers keep their copy of it, until the main process changes its own
+    needs_every_part = False  # it can't go on elsewhere in mid-epoch, so it gets no stand-ins
+    without_processes: Cause | None = None  # why threads can't take their place
     in_memory = False  # it only looks items up in memory, and draws no random numbers
     why_not_split = ""  # why the work can't be divided, if it can't
     own_sampler = False  # code that we don't know picks the indices, and might change the job as it does

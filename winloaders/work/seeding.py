@@ -7,12 +7,13 @@ __all__ = ['GENERATOR_TYPES', 'GLOBAL_GENERATORS', 'MOST_GENERATORS', 'this_thre
            'set_state', 'preserved', 'Seeder', 'epoch_seed', 'twins_among', 'one_torch_thread', 'users_torch_threads']
 
 # %% ../../nbs/api/3_work/2_seeding.ipynb #7b7494e3
+import ctypes
 import os
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from hashlib import blake2b, shake_128
 from struct import Struct
 from typing import Any
@@ -74,15 +75,46 @@ def set_state(generator: Any, state: Any) -> None:
         getattr(generator, "bit_generator", generator).state = state
 
 # %% ../../nbs/api/3_work/2_seeding.ipynb #a14d3672
-@contextmanager
-def preserved(generators: Sequence[Any]) -> Iterator[None]:
+def _rewinder(generator: Any) -> Callable[[], object]:
+    "A function that puts `generator` back where it is now. This runs for every batch, so it avoids `get_state`."
+    if type(generator) is torch.Generator:
+        return partial(generator.set_state, generator.get_state())
+    if type(generator) is random.Random:
+        return partial(generator.setstate, generator.getstate())
+    if type(generator) is np.random.RandomState and type(bits := generator._bit_generator) is np.random.MT19937:
+        # numpy takes 50 µs to read its state, which is 624 words and a position.
+        memory = _MT19937_STATE.from_address(bits.ctypes.state_address)
+        before = memory.raw
+        normal = generator.standard_normal()  # it makes two at a time, so this may be one that it had kept
+        if memory.raw != before:
+
+            def rewind() -> None:
+                generator.seed(0)  # drops any kept one
+                memory.raw = before
+
+            rewind()
+            return rewind
+        *key, position = memoryview(before).cast("I").tolist()
+        (rewind_with_normal := partial(generator.set_state, ("MT19937", key, position, 1, normal)))()
+        return rewind_with_normal
+    return partial(set_state, generator, get_state(generator))
+
+
+_MT19937_STATE = ctypes.c_char * (4 * 625)
+
+
+class preserved:
     "Leave `generators` as they were found."
-    states = [get_state(generator) for generator in generators]
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states):
-            set_state(generator, state)
+
+    def __init__(self, generators: Sequence[Any]) -> None:
+        self._generators = generators
+
+    def __enter__(self) -> None:
+        self._rewinds = list(map(_rewinder, self._generators))
+
+    def __exit__(self, *error: object) -> None:
+        for rewind in self._rewinds:
+            rewind()
 
 # %% ../../nbs/api/3_work/2_seeding.ipynb #21ee58e7
 class Seeder:
@@ -124,19 +156,19 @@ def twins_among(generators: Sequence[Any], start: int = 0) -> dict[int, int]:
     return {place: earlier for place, earlier in places.items() if place != earlier}
 
 # %% ../../nbs/api/3_work/2_seeding.ipynb #ec812357
-@contextmanager
-def one_torch_thread() -> Iterator[None]:
+class one_torch_thread:
     "Run torch's operators on the calling thread alone."
-    if (count := torch.get_num_threads()) == 1:
-        yield
-        return
-    try:
-        this_thread.torch_threads = count
-        torch.set_num_threads(1)
-        yield
-    finally:
-        torch.set_num_threads(count)
-        vars(this_thread).pop("torch_threads", None)
+
+    def __enter__(self) -> None:
+        self._count = torch.get_num_threads()
+        if self._count > 1:
+            this_thread.torch_threads = self._count
+            torch.set_num_threads(1)
+
+    def __exit__(self, *error: object) -> None:
+        if self._count > 1:
+            torch.set_num_threads(self._count)
+            vars(this_thread).pop("torch_threads", None)
 
 
 def users_torch_threads() -> int:
