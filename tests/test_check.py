@@ -91,12 +91,11 @@ def test_collation_that_depends_on_earlier_batches_loads_serially(strategy):
         assert list(started(dl)) == list(range(10))
 
 
-def test_a_generator_that_items_dont_use_is_no_reason_for_serial(witness):
+def test_a_generator_that_items_dont_use_is_no_reason_for_a_fallback(witness):
     data = Items(witness)
     data.unused = (number for number in range(3))
-    with pytest.warns(WorkerFallbackWarning, match=r"dataset.unused \(generator\)"):
-        assert values(WinTorchDL(data, 4, strategy="spawn", num_workers=2)) == list(range(64))
-    assert witness.confirm("threads") and list(data.unused) == [0, 1, 2]
+    assert values(started(WinTorchDL(data, 4, strategy="spawn", num_workers=2))) == list(range(64))
+    assert witness.confirm("spawn") and list(data.unused) == [0, 1, 2]
 
 
 @pytest.mark.core

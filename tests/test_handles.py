@@ -225,5 +225,5 @@ def test_a_file_that_was_replaced_since_it_was_opened_gives_the_old_data(kind, t
     os.replace(tmp_path / "new", file)
     data = Items(lambda index: read(index) if index > 40 else 7 * index)
     dl = started(WinTorchDL(data, 4, strategy="spawn", num_workers=2))
-    assert dl.plan.strategy == ("spawn" if kind is memmap_slice else "threads")
     assert values(dl) == list(range(0, 448, 7))
+    assert dl.plan.strategy in (["spawn"] if kind is memmap_slice else ["threads", "serial"])

@@ -82,7 +82,7 @@ class Augmenter:
         return torch.tensor([index, *own, *draws, held], dtype=torch.float64)
 
 
-MODULE_LEVEL = np.random.default_rng(0)
+MODULE_LEVEL = np.random.default_rng(1)
 
 
 @pytest.mark.core

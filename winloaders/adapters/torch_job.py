@@ -83,7 +83,9 @@ def in_memory(dataset: Any) -> bool:
     return type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
 
 # %% ../../nbs/api/8_adapters/2_torch_job.ipynb #a626c1f8
-_NO_THREADS = Cause(frozenset({"threads"}), "Only worker processes can split an IterableDataset.", expected=True)
+_NO_THREADS = Cause(
+    frozenset({"threads"}), "Only processes have the get_worker_info() that splits a stream.", expected=True
+)
 _NO_INIT = Cause(frozenset({"threads"}), "worker_init_fn won't run, since it needs worker processes.")
 
 

@@ -164,7 +164,8 @@ Step = tuple[Any, str, Any]  # a parent, a label like `.core`, and the child
 def steps_to(walk: Walk, target: object) -> list[Step]:
     "The way to `target`, from a root on."
     steps: list[Step] = []
-    for groups in reversed(walk.levels):
+    depth = next((n for n, groups in enumerate(walk.levels) if _holds(groups.get(type(target), ()), target)), None)
+    for groups in reversed(walk.levels[:depth]):
         if id(target) in walk.labels:
             break
         if edge := next(_parents(walk, groups, target), None):
@@ -187,7 +188,7 @@ def _assignable(steps: list[Step]) -> list[Step]:
     "Cut `steps` where they enter a library's object from the user's, or else before a private name."
     own = [place for place, (parent, label, part) in enumerate(steps[:-1]) if _is_users_own(part)]
     own = own or [-1] * bool(steps[0][1])  # the root is an attribute of the user's module
-    neutral = (*CONTAINERS, types.SimpleNamespace, types.CellType, types.MethodType, partial)
+    neutral = (*CONTAINERS, types.SimpleNamespace, types.CellType, types.MethodType, types.BuiltinMethodType, partial)
     for place, (_, label, part) in enumerate(steps):
         if own and place > own[-1] and type(part) not in neutral:
             return steps[: place + 1]
@@ -209,7 +210,7 @@ def _parents(walk: Walk, groups: dict[type, list[Any]], target: object) -> Itera
 
 def _label(walk: Walk, parent: Any, child: object) -> str:
     edges: Edges
-    if isinstance(parent, dict):
+    if issubclass(type(parent), dict):
         edges = ((f"[{key!r}]", value) for key, value in dict.items(parent) if value is child)
     elif type(parent) in (list, tuple):
         edges = ((f"[{place}]", value) for place, value in enumerate(parent) if value is child)

@@ -8,6 +8,7 @@ __all__ = ['Findings', 'Planner']
 # %% ../../nbs/api/7_engine/02_planner.ipynb #51fb4356
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ..analysis.bulk import Plain
 from ..analysis.graph import ObjectGraph
@@ -94,22 +95,9 @@ class Planner:
         self, job: Job, graph: ObjectGraph, settings: EpochSettings, commit: bool = True
     ) -> tuple[WorkerPlan, Executor | None]:
         "The best plan for `job`, and its executor. With `commit`, it becomes `self.plan`, and a fallback warns."
-        machine, executor = Machine.here(), None
         causes = [] if self.serial else [*causes_in(graph), *self._causes]
-        if job.without_processes:
-            causes.append(job.without_processes)
-        prefers_spawn = job.persistent or (settings.caches and self.options.strategy == "auto")
-        while True:
-            plan, passed = plan_for(self.options, machine, causes, self.cost, spawned_workers())
-            if prefers_spawn and plan.strategy == "fork":
-                other = plan_for(self.options, machine, [*causes, _FORK_FORGETS], self.cost, spawned_workers())
-                plan, passed = other if other[0].strategy == "spawn" else (plan, passed)
-            try:
-                if plan.strategy != "serial":
-                    executor = EXECUTORS[plan.strategy](job, graph, settings, self.findings)
-                break
-            except RuledOut as ruled_out:
-                causes.append(ruled_out.cause)
+        machine = Machine.here()
+        plan, passed, executor = _best(self, machine, causes, job, graph, settings)
         plan, note = self._capped(plan), executor.note if executor else ""
         plan = replace(plan, reason=f"{plan.reason} {note}".strip())
         if commit:
@@ -140,10 +128,30 @@ class Planner:
             logger.info("Loading with %s", plan)
         self.plan = plan
 
-
+# %% ../../nbs/api/7_engine/02_planner.ipynb #a775bdc2
 _FORK_FORGETS = Cause(
     frozenset({"fork"}),
     "Forked workers wouldn't keep their state from one epoch to the next.",
     "Use strategy='auto' or 'spawn'.",
     expected=True,
 )
+
+
+def _best(
+    planner: Planner, machine: Machine, causes: list[Cause], job: Job, graph: ObjectGraph, settings: EpochSettings
+) -> tuple[WorkerPlan, list[Cause], Executor | None]:
+    "The first plan whose executor can hold `job`, the causes against better ones, and that executor."
+    plan_against = partial(plan_for, planner.options, machine, cost=planner.cost, running=spawned_workers())
+    causes = [*causes, job.without_processes] if job.without_processes else causes
+    prefers_spawn = job.persistent or (settings.caches and planner.options.strategy == "auto")
+    while True:
+        plan, passed = plan_against(causes)
+        if prefers_spawn and plan.strategy == "fork":
+            other = plan_against([*causes, _FORK_FORGETS])
+            plan, passed = other if other[0].strategy == "spawn" else (plan, passed)
+        if plan.strategy == "serial":
+            return plan, passed, None
+        try:
+            return plan, passed, EXECUTORS[plan.strategy](job, graph, settings, planner.findings)
+        except RuledOut as ruled_out:
+            causes.append(ruled_out.cause)

@@ -210,7 +210,7 @@ class _Memory:
     kept: _Kept = field(default_factory=_Kept)
     large: object = None  # its long lists and its arrays' blocks
 
-
+# %% ../../nbs/api/6_executors/5_processes.ipynb #b41cde32
 class _SpawnPool:
     def __init__(self) -> None:
         self.pool, self._reloads, self._count = Pool(ProcessWorker), Reloads(), 0
