@@ -90,7 +90,7 @@ class EngineMixin(EngineLoader, PicklesAsStock):
 
     def __iter__(self) -> Iterator[Any]:
         batches = super().__iter__()  # type: ignore[misc]
-        return batches if overrides(self, "__iter__") else _spare_cores(self, batches)
+        return batches if self._planner.serial or overrides(self, "__iter__") else _spare_cores(self, batches)
 
     def create_batches(self: Any, samps: Iterable[Any]) -> Iterator[Any]:
         loader = _working_part(self)

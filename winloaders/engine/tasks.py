@@ -94,7 +94,7 @@ class TaskQueue:
             self.exhausted, self._error = True, None if isinstance(error, StopIteration) else error
             return
         # A sampler may fill the same list again for its next batch.
-        indices = [copy.copy(index) if isinstance(index, list | np.ndarray) else index for index in indices]
+        indices = [copy.copy(index) if isinstance(index, (list, np.ndarray)) else index for index in indices]
         whole = self._job.is_whole(indices)
         self._tasks.append(Task(number, self._position, indices, whole and not self._loose, whole))
         self._position, self.batch_size = self._position + len(indices), max(self.batch_size, len(indices))

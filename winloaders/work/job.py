@@ -84,7 +84,7 @@ class Job:
         raise NotImplementedError
 
 # %% ../../nbs/api/3_work/1_job.ipynb #6d31748f
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Task:
     "Consecutive items of one batch."
 

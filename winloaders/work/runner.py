@@ -150,14 +150,15 @@ class RunnerHere:
 
     def __init__(self, job: Job, settings: EpochSettings, generators: Sequence[Any]) -> None:
         self._new = partial(Runner, job, settings, generators)
-        self._on_main_thread: Runner | None = None
+        self._on_main_thread: tuple[Runner, preserved] | None = None
 
     def __call__(self, work: Callable[..., TaskResult], *arguments: Any) -> TaskResult:
         "Like `work(runner, *arguments)`."
         if threading.get_ident() == threading.main_thread().ident and not sharing_lock.holders:
-            runner = self._on_main_thread = self._on_main_thread or self._new()
-            with preserved(runner.generators), one_torch_thread():
-                return work(runner, *arguments)
+            if not self._on_main_thread:
+                self._on_main_thread = (runner := self._new()), preserved(runner.generators)
+            with self._on_main_thread[1], one_torch_thread():
+                return work(self._on_main_thread[0], *arguments)
         with ExitStack() as stack:
             if threading.current_thread() is not threading.main_thread():
                 stack.enter_context(own_generators())  # seeding the global ones would race with other threads

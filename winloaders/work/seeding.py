@@ -75,46 +75,61 @@ def set_state(generator: Any, state: Any) -> None:
         getattr(generator, "bit_generator", generator).state = state
 
 # %% ../../nbs/api/3_work/2_seeding.ipynb #a14d3672
-def _rewinder(generator: Any) -> Callable[[], object]:
-    "A function that puts `generator` back where it is now. This runs for every batch, so it avoids `get_state`."
+def _saver(generator: Any) -> Callable[[], Callable[[], object]]:
+    "A function that saves the state of `generator`, and returns one that restores it. These run for every batch."
     if type(generator) is torch.Generator:
-        return partial(generator.set_state, generator.get_state())
-    if type(generator) is random.Random:
-        return partial(generator.setstate, generator.getstate())
+        return lambda: partial(generator.set_state, generator.get_state())
+    if type(generator) is random.Random:  # `getstate` would make 625 objects
+        start, end = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+        return partial(_save_python, generator, (ctypes.c_char * (end - start)).from_address(id(generator) + start))
     if type(generator) is np.random.RandomState and type(bits := generator._bit_generator) is np.random.MT19937:
-        # numpy takes 50 µs to read its state, which is 624 words and a position.
-        memory = _MT19937_STATE.from_address(bits.ctypes.state_address)
-        before = memory.raw
-        normal = generator.standard_normal()  # it makes two at a time, so this may be one that it had kept
-        if memory.raw != before:
+        words = (ctypes.c_char * (4 * 625)).from_address(bits.ctypes.state_address)  # numpy takes 50 µs to read them
+        return partial(_save_numpy, generator, bits, words)
+    return lambda: partial(set_state, generator, get_state(generator))
 
-            def rewind() -> None:
-                generator.seed(0)  # drops any kept one
-                memory.raw = before
 
-            rewind()
-            return rewind
+def _save_python(generator: random.Random, words: Any) -> Callable[[], None]:
+    before = words.raw, generator.gauss_next  # type: ignore[attr-defined]
+
+    def restore() -> None:
+        words.raw, generator.gauss_next = before  # type: ignore[attr-defined]
+
+    return restore
+
+
+def _save_numpy(generator: Any, bits: Any, words: Any) -> Callable[[], object]:
+    "numpy makes two normal values at a time. One that it has kept shows by coming without a change to the words."
+    if generator._bit_generator is not bits:
+        return _saver(generator)()
+    before, normal = words.raw, generator.standard_normal()
+    if words.raw == before:
         *key, position = memoryview(before).cast("I").tolist()
-        (rewind_with_normal := partial(generator.set_state, ("MT19937", key, position, 1, normal)))()
-        return rewind_with_normal
-    return partial(set_state, generator, get_state(generator))
+        (with_normal := partial(generator.set_state, ("MT19937", key, position, 1, normal)))()
+        return with_normal
+    generator.standard_normal()
+    words.raw = before
 
+    def restore() -> None:
+        now, _ = words.raw, generator.standard_normal()
+        if words.raw != now:
+            generator.standard_normal()
+        words.raw = before
 
-_MT19937_STATE = ctypes.c_char * (4 * 625)
+    return restore
 
 
 class preserved:
-    "Leave `generators` as they were found."
+    "Leave `generators` as they were found. One object can serve for many blocks."
 
     def __init__(self, generators: Sequence[Any]) -> None:
-        self._generators = generators
+        self._savers, self._saved = list(map(_saver, generators)), list[list[Callable[[], object]]]()
 
     def __enter__(self) -> None:
-        self._rewinds = list(map(_rewinder, self._generators))
+        self._saved.append([save() for save in self._savers])
 
     def __exit__(self, *error: object) -> None:
-        for rewind in self._rewinds:
-            rewind()
+        for restore in self._saved.pop():
+            restore()
 
 # %% ../../nbs/api/3_work/2_seeding.ipynb #21ee58e7
 class Seeder:
