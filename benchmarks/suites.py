@@ -96,12 +96,13 @@ def fit(given: Namespace, source: workloads.Source) -> Tables:
         winloaders.shutdown()
         return _fit(make(), nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, dls.c)), epochs)
 
-    makers = {"stock spawn": partial(_with_workers, dls, "spawn", given.workers), "stock serial": lambda: dls}
-    makers["spawn"] = partial(WinDataLoaders.from_dls, dls, strategy="spawn", num_workers=given.workers)
-    yield (
-        f"{epochs} epochs from a cold start, s",
-        interleaved({n: partial(run, m) for n, m in makers.items()}, given.repeats),
-    )
+    makers = {
+        "stock serial": lambda: dls,
+        "stock spawn": partial(_with_workers, dls, "spawn", given.workers),
+        "spawn": partial(WinDataLoaders.from_dls, dls, strategy="spawn", num_workers=given.workers),
+    }
+    trials = {row: partial(run, make) for row, make in makers.items() if row in (given.rows or [row])}
+    yield f"{epochs} epochs from a cold start, s", interleaved(trials, given.repeats)
 
 
 def tables(given: Namespace, source: workloads.Source) -> Tables:

@@ -26,6 +26,7 @@ from .analysis.objects import loaded_types
 from .engine import loading
 from .engine.loading import EngineLoader
 from .engine.planner import Planner
+from .executors.processes import spawned_are_importing
 from .planning.options import Options, resolve, shows_options, take_options
 from .torch_loader import convert_torch
 from .work.seeding import epoch_seed, one_torch_thread
@@ -52,7 +53,7 @@ def _working_part(loader: Any) -> Any:
 def _spare_cores(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     while True:
         plan = loader._planner.plan
-        crowded = plan is not None and plan.num_workers >= torch.get_num_threads()
+        crowded = plan is not None and plan.num_workers >= torch.get_num_threads() and not spawned_are_importing()
         steps = getattr(loader.after_batch, "fs", None) if crowded else None
         if steps and all(type(step) in (IntToFloatTensor, Normalize) for step in steps):
             with one_torch_thread():

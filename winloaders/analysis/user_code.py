@@ -32,6 +32,8 @@ def _library_folders() -> tuple[str, ...]:
 
 @cache
 def _is_users_file(file: str) -> bool:
+    if "site-packages" in file:  # as most are, and resolving thousands of paths is slow
+        return False
     path = os.path.normcase(os.path.realpath(file))
     installed = path.startswith(_library_folders()) or "site-packages" in path or "dist-packages" in path
     return path.endswith((".py", ".pyw")) and not installed

@@ -20,9 +20,11 @@ from .inquiry import Difference, FailedInWorker, patience
 from .stream import SharedWrites, Stream
 from .tasks import assemble
 from ..executors.pool import Executor
+from ..executors.processes import spawned_are_importing
 from ..executors.recovery import Crashed
 from ..executors.supervisor import ForkedMidEpoch, Supervisor
 from ..planning.causes import ALL_WORKERS, Cause, RuledOut, StartAgain
+from ..system.machine import Machine
 from ..work.job import Task, TaskResult
 from ..work.writes import Watch
 
@@ -79,6 +81,12 @@ class Scheduler:
         planner.notice(epoch.graph)
         if self._queue.peek(1) and not (planner.serial or planner.findings.trusted or planner.serial_only):
             yield from watch_generators(epoch)
+        if planner.plan and planner.plan.strategy == "spawn" and epoch.may_make_batches and spawned_are_importing():
+            while spawned_are_importing():  # no snapshot or check is of use yet
+                if not self._queue.peek(1):
+                    return
+                yield epoch.make_here()
+            epoch.rescan()
         yield from epoch.with_fallback(self._attempt)
         self._meter.update_cost()
 
@@ -127,6 +135,8 @@ class Scheduler:
         epoch, queue, strategy = self._epoch, self._queue, executor.strategy
         with SharedWrites(epoch, executor) as shared, epoch.supervised(executor, size) as supervisor:
             queue.places = watched_places(epoch.job, epoch.graph, any_attribute=True) if epoch.job.own_sampler else ()
+            if strategy == "spawn" and epoch.may_make_batches:
+                supervisor.session.spare_cores = max(1, Machine.here().own_cores - 1)
             check = Check(epoch, executor, supervisor)
             stream = Stream(epoch, supervisor, strategy, check, shared)
             if check.begin():

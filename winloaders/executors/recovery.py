@@ -108,7 +108,7 @@ class HangWatch:
         now = time.monotonic()
         for owner in self._session.owners():
             request = owner.request
-            if owner.session is None or now - owner.since < 1:
+            if owner.session is None or owner.worker.gives_way or now - owner.since < 1:
                 self._activity.pop(owner, None)
                 continue
             step, used = (owner.since, position := owner.worker.position()), owner.worker.cpu_seconds()

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..errors import WorkerError
 from .messages import Used
-from .pool import Answered, Lost, Session, WorkerOwner
+from .pool import GIVE_WAY_SECONDS, Answered, Lost, Session, WorkerOwner
 from .recovery import HangWatch, Recovery, describe_request
 from ..planning.causes import StartAgain
 from ..work.job import Job
@@ -102,23 +102,28 @@ class Supervisor(_Answers):
         return sum(owner.loaded.get(self.session, False) for owner in self.session.owners())
 
     def importing(self) -> bool:
-        "Are all workers still importing? If one is nearly ready, wait for it."
+        "Are the workers still importing, apart from one? That is no faster than we are. Waits for any nearly ready."
+        self._hurry(older_than=GIVE_WAY_SECONDS)
         while True:
             self.poll(0)
-            if self.ready():
+            if self.ready() >= (enough := min(2, self.session.size)):
                 return False
-            if all(owner.importing() for owner in self.session.owners()):
+            if sum(not owner.importing() for owner in self.session.owners()) < enough:
                 return True
             self.poll(0.05)
 
     def wait_for_all(self) -> None:
         "Block until every worker has loaded the job."
+        self.session.spare_cores = None
+        self._hurry()
         self.poll(0)
         while self.ready() < self.session.size:
             self.poll(0.1)
 
     def outcome(self, request: Any, limit: float = 0, per_item: bool = False) -> Any:
         "Wait for the answer to `request`; for at most `limit` seconds, or that long `per_item`, once workers are up."
+        self.session.spare_cores = None
+        self._hurry()
         self.poll(0)
         began, warned, seen = time.monotonic(), False, None
         while request not in self._outcomes:
@@ -138,6 +143,11 @@ class Supervisor(_Answers):
                 warned = True
             self.poll(0.1)  # Windows doesn't interrupt a longer wait for Ctrl-C
         return self._outcomes[request]
+
+    def _hurry(self, older_than: float = -1) -> None:
+        for owner in self.session.owners():
+            if owner.worker.gives_way and time.monotonic() - owner.since > older_than:
+                owner.worker.hurry()
 
     def _can_take(self, request: Any) -> bool:
         owners = [owner for owner in self.session.owners() if owner.may_take(request, self.session)]

@@ -78,7 +78,7 @@ MOST_WORKERS = 61  # what Windows can wait on; no loader gains from more
 
 def _count(strategy: str, options: Options, machine: Machine, cost: Cost | None, running: int) -> tuple[int, str]:
     "How many workers to use, and why."
-    cores = max(1, machine.cores // machine.ranks)
+    cores = machine.own_cores
     if options.num_workers is not None:
         count, why = int(options.num_workers), f"num_workers={options.num_workers} was asked for."
     else:

@@ -104,7 +104,9 @@ def spawn(theirs: Channel, status: Status, serve: Serve) -> Process:
             creationflags=subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW,
         )
     else:
-        keywords.update(pass_fds=handles, start_new_session=True)
+        # Linux may give each session an equal share of the CPU, whatever the priority of its processes.
+        keywords.update({"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True})
+        keywords.update(pass_fds=handles)
     arguments = ["winloaders-worker", *map(str, (os.getpid(), *handles))]
     process = subprocess.Popen([python, *flags, "-c", boot, *arguments], **keywords)
     if sys.platform == "win32":

@@ -38,6 +38,11 @@ class Machine:
     has_interpreter: bool = True
     in_worker: bool = False
 
+    @property
+    def own_cores(self) -> int:
+        "This rank's share."
+        return max(1, self.cores // self.ranks)
+
     @classmethod
     def here(cls) -> "Machine":
         "This computer, now."
