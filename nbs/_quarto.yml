@@ -47,18 +47,18 @@ website:
             contents: api/8_adapters/*
           - section: Top-level modules
             contents:
+              - api/09_tuning.ipynb
               - api/10_torch_loader.ipynb
               - api/11_loaders.ipynb
-              - api/12_tuning.ipynb
-              - api/13_dataloaders.ipynb
-              - api/14_applications.ipynb
-              - api/15_callbacks.ipynb
-              - api/16_switch.ipynb
-              - api/17_portable.ipynb
-              - api/18_diagnosis.ipynb
-              - api/19_demo.ipynb
-              - api/20_cli.ipynb
-              - api/21_main.ipynb
-              - api/22_init.ipynb
+              - api/12_dataloaders.ipynb
+              - api/13_applications.ipynb
+              - api/14_callbacks.ipynb
+              - api/15_switch.ipynb
+              - api/16_portable.ipynb
+              - api/17_diagnosis.ipynb
+              - api/18_demo.ipynb
+              - api/19_cli.ipynb
+              - api/20_main.ipynb
+              - api/21_init.ipynb
 
 metadata-files: [nbdev.yml]

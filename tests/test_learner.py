@@ -179,3 +179,42 @@ def test_benchmark_workers_leaves_everything_as_it_was(files, tmp_path, capsys):
     assert len(table.plot().patches) == 3 and table.transforms.index[0].endswith("slow_step")
     assert "Use strategy=" in capsys.readouterr().out
     assert list(map(get_state, [*GLOBAL_GENERATORS, dls.train.rng])) == before and dls.train.plan.strategy == "serial"
+
+
+def test_the_callback_explains_and_times_its_workers(files, tmp_path, capsys):
+    callback = AutoWorkersCallback(strategy="threads", num_workers=2)
+    with pytest.raises(ValueError, match="to a Learner first"):
+        callback.explain_workers()
+    dls = stock_dls(files, tmp_path)
+    vision.Learner(dls, small_model(dls.c), cbs=callback)
+    assert "train: threads, 2 threads" in callback.explain_workers() and "valid:" in callback.explain_workers()
+    assert list(callback.benchmark_workers(["threads"], [2], seconds=0.1).strategy) == ["serial", "threads"]
+
+
+def test_the_stats_callback_is_quiet_in_lr_find(files, tmp_path, capsys):
+    dls = stock_dls(files, tmp_path, lambda item: time.sleep(0.002) or item)
+    learn = vision.Learner(dls, small_model(dls.c), cbs=LoaderStatsCallback())
+    learn.lr_find(num_it=8, show_plot=False, suggest_funcs=None)
+    assert "wait" not in capsys.readouterr().out
+    learn.fit(1)
+    assert "data_wait" in capsys.readouterr().out
+
+
+def test_an_export_with_the_callback_starts_no_stock_workers(files, tmp_path):
+    dls = stock_dls(files, tmp_path)
+    for loader in dls.loaders:
+        loader.fake_l.num_workers = 2
+    vision.Learner(dls, small_model(dls.c), cbs=AutoWorkersCallback()).export(file := tmp_path / "model.pkl")
+    loaded = vision.load_learner(file).dls
+    assert [dl.fake_l.num_workers for dl in (*loaded.loaders, loaded.test_dl(files), dls.train)] == [0, 0, 0, 2]
+    assert b"winloaders" not in file.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "wrong, meant", [("stratgy", "strategy"), ("num_worker", "num_workers"), ("Timeout", "timeout")]
+)
+def test_a_factory_refuses_a_near_miss_of_an_option(wrong, meant, files, tmp_path):
+    with pytest.raises(TypeError, match=f"{wrong}.*Did you mean '{meant}'"):
+        WinImageDataLoaders.from_path_func(tmp_path, files, vision.parent_label, **{wrong: 2})
+    with pytest.raises(TypeError, match=f"Did you mean '{meant}'"):
+        WinDataLoaders.from_dsets(range(8), **{wrong: 2})

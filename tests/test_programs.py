@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -158,16 +159,28 @@ def two_ranks(mode, folder):
     return errors, workers
 
 
+def under_torchrun(mode, folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = "--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    command = "-m", "torch.distributed.run", "--nproc-per-node", 2, *address, SCRIPTS / "two_ranks.py", mode
+    errors = [run_python(*command, cwd=folder, env=environment).stderr]
+    assert [json.loads((folder / f"stream {rank}").read_text()) for rank in range(2)] == [[0, 2, 4], [1, 3, 5]]
+    makers = {int(path.name.split()[-1]) for path in folder.glob("made by *")}
+    assert eventually(lambda: not any(map(alive, makers)))
+    return errors, makers - {int(path.name.split()[-1]) for path in folder.glob("rank in *")}
+
+
 @linux_only
 @pytest.mark.parametrize("mode", ["torch", "fastai"])
 def test_two_ranks_cover_each_item_once_with_their_own_augmentations(mode, tmp_path):
-    errors, workers = two_ranks(mode, tmp_path)
+    errors, workers = (under_torchrun if mode == "torch" else two_ranks)(mode, tmp_path)
     assert not any("Traceback" in text for text in errors), errors
     ranks = [json.loads((tmp_path / f"rank {rank}").read_text()) for rank in range(2)]
     for first, second in zip(*ranks):
         indices, draws = zip(*first, *second)
         assert sorted(indices) == list(range(96)) and len(set(draws)) == 96
-    assert len(ranks[0]) == 2 and (mode == "fastai" or len(workers) <= max(2, Machine.here().cores))
+    assert len(ranks[0]) == 2 and (mode == "fastai" or 0 < len(workers) <= max(2, Machine.here().cores))
 
 
 @linux_only

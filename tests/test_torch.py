@@ -5,6 +5,7 @@ import inspect
 import os
 import pickle
 import random
+import threading
 import traceback
 
 import numpy as np
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from support import PROCESSES, STRATEGIES, WORKERS, Items, assert_same, linux_only, started, values
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, get_worker_info
 
+import winloaders
 from winloaders import WinDL, WinTorchDL, WorkerError, WorkerFallbackWarning
 
 
@@ -95,7 +97,9 @@ STATEFUL = {
 def test_workers_with_state_behave_as_torchs(kind, strategy):
     expected = two_epochs(lambda: STATEFUL[kind](DataLoader))
     assert_same(two_epochs(lambda: STATEFUL[kind](WinTorchDL, strategy=strategy)), expected)
-    assert_same(two_epochs(lambda: WinDL.from_dl(STATEFUL[kind](DataLoader), strategy=strategy)), expected)
+    assert_same(
+        two_epochs(lambda: WinDL.from_dl(STATEFUL[kind](DataLoader), strategy=strategy, num_workers=2)), expected
+    )
 
 
 @pytest.mark.core
@@ -173,3 +177,101 @@ def test_more_items_than_a_streams_length_get_torchs_warning():
     assert len(dl := WinTorchDL(Unsplit(), None, num_workers=2)) == 20
     with pytest.warns(UserWarning, match="Length of IterableDataset .* was reported to be 20.*get_worker_info"):
         assert sorted(dl) == sorted([*range(20)] * 2)
+
+
+def past_errors(loader):
+    seen, batches = [], iter(loader)
+    for _ in range(40):
+        try:
+            seen.append(next(batches).tolist())
+        except OSError as error:
+            seen.append(error.errno)
+        except StopIteration:
+            return seen
+
+
+@pytest.mark.parametrize("init", [None, abs])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_next_goes_on_after_an_error(strategy, init, witness):
+    def read(index):
+        if index in (1, 45, 47, 52, 99):
+            raise OSError(index, "truncated")
+        return witness(index)
+
+    init = init if strategy in PROCESSES else None
+    loader = started(WinTorchDL(Items(read, 100), 10, strategy=strategy, num_workers=2, worker_init_fn=init))
+    assert past_errors(loader) == past_errors(loader) == past_errors(DataLoader(loader.dataset, 10))
+    witness.confirm(strategy)
+
+
+def test_a_samplers_error_is_raised_once():
+    def indices():
+        yield from range(8)
+        raise OSError(5, "gone")
+
+    for data in Items(abs), list(range(64)):
+        assert past_errors(WinTorchDL(data, 4, sampler=indices())) == [[0, 1, 2, 3], [4, 5, 6, 7], 5]
+
+
+class Tagged(WinTorchDL[int]):
+    def __init__(self, *args, tag="", **kwargs):
+        super().__init__(*args, **kwargs)
+        self.tag = tag
+
+
+def test_a_users_subclass_keeps_its_class_through_pickling():
+    copied = pickle.loads(pickle.dumps(Tagged(range(8), 4, tag="train", strategy="threads", num_workers=2)))
+    assert (type(copied), copied.tag, copied.num_workers, copied.plan.strategy) == (Tagged, "train", 2, "threads")
+    assert values(copied) == list(range(8))
+
+
+def test_an_item_that_needs_worker_info_is_told_how_to_get_it():
+    data = Items(lambda index: get_worker_info().id)
+    with pytest.raises(AttributeError) as caught:
+        list(WinTorchDL(data, 32, num_workers=2))
+    assert "worker_init_fn" in "".join(traceback.format_exception(caught.value))
+    assert set(values(WinTorchDL(data, 32, num_workers=2, worker_init_fn=abs))) == {0, 1}
+
+
+def test_converting_an_indexed_loader_ignores_its_worker_count():
+    assert WinDL.from_dl(DataLoader(Items(abs), 4, worker_init_fn=abs), strategy="spawn").plan.strategy == "spawn"
+
+
+class Pinnable:
+    def __init__(self, items):
+        self.items, self.pinned_by = list(items), []
+
+    def pin_memory(self):
+        self.pinned_by.append(threading.get_ident())
+        return self
+
+
+@pytest.mark.parametrize("strategy", WORKERS)
+def test_workers_batches_are_pinned_once_and_off_the_training_thread(strategy, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    options = {"strategy": strategy, "num_workers": 2, "pin_memory": True}
+    batches = list(started(WinTorchDL(Items(abs), 8, collate_fn=Pinnable, **options)))
+    assert [item for batch in batches for item in batch.items] == list(range(64))
+    assert [len(batch.pinned_by) for batch in batches] == [1] * 8
+    assert threading.get_ident() not in {batch.pinned_by[0] for batch in batches[2:]}
+    batches = list(started(WinDL(Items(abs), 8, create_batch=Pinnable, retain=lambda made, _: made, **options)))
+    assert threading.get_ident() not in {batch.pinned_by[0] for batch in batches[2:]}
+
+
+def test_enable_puts_stock_loaders_on_the_engine_until_disable(witness):
+    before, loader = dict(vars(DataLoader)), DataLoader(Items(witness), 4, collate_fn=lambda items: np.array(items))
+    winloaders.enable(torch_loaders=True, strategy="spawn", num_workers=2)
+    try:
+        assert values(started(loader)) == list(range(64)) and loader.plan.strategy == "spawn"
+        witness.confirm("spawn")
+        assert values(DataLoader(Unsplit(), 4)) == list(range(20))
+    finally:
+        winloaders.disable()
+    assert dict(vars(DataLoader)) == before and values(loader) == list(range(64))
+    witness.confirm("serial")
+
+
+def test_benchmark_workers_times_each_choice(capsys):
+    loader = WinTorchDL(Items(lambda index: {"name": "x", "value": torch.ones(2)}), 8)
+    table = loader.benchmark_workers(["threads"], [2], seconds=0.1)
+    assert list(table.strategy) == ["serial", "threads"] and "Use strategy=" in capsys.readouterr().out

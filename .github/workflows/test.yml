@@ -31,6 +31,8 @@ jobs:
       - run: python -m pip install -e ".[dev]" ${{ matrix.oldest }}
       - run: python -m pytest -n 2
       - run: python -m pytest -n 2 -m slow
+      - if: ${{ !matrix.oldest }}
+        run: python -m pip install -e ".[frameworks]" && python -m pytest -m frameworks
 
   lint:
     runs-on: ubuntu-latest

@@ -9,8 +9,10 @@ from pathlib import Path
 import torch
 
 rank, mode = int(os.environ["RANK"]), sys.argv[1]
-torch.distributed.init_process_group("gloo", init_method=Path("rendezvous").resolve().as_uri(), rank=rank, world_size=2)
+meeting = "env://" if "TORCHELASTIC_RUN_ID" in os.environ else Path("rendezvous").resolve().as_uri()
+torch.distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
 torch.manual_seed(0), random.seed(0)
+Path(f"rank in {os.getpid()}").touch()
 
 
 class Points:
@@ -22,6 +24,11 @@ class Points:
         if mode == "raise" and rank == 1 and index == 71:
             raise KeyError("no label")
         return torch.tensor([float(index), random.random()]), torch.zeros(1)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(6)[torch.distributed.get_rank() :: torch.distributed.get_world_size()])
 
 
 epochs = []
@@ -61,4 +68,8 @@ else:
     for epoch in range(2):
         sampler.set_epoch(epoch)
         epochs.append([row for points, _ in dl for row in points.tolist()])
+    if meeting == "env://":
+        stream = WinTorchDL(Stream(), None, strategy="spawn", num_workers=1)
+        Path(f"stream {rank}").write_text(json.dumps(list(stream)))
+
 Path(f"rank {rank}").write_text(json.dumps(epochs))

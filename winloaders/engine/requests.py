@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,12 @@ class Reply:
     result: TaskResult
     writes: list[Write]
     sample: Fingerprints
-    outline: bytes  # of the result before its trip back
+    outline: bytes  # of the result before its trip back, if it makes one
+
+    @cached_property
+    def intact(self) -> bool:
+        "Has the result arrived as it was made?"
+        return not self.outline or self.outline == outline(self.result.value)
 
 
 @dataclass(frozen=True, eq=False)

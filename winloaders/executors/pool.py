@@ -100,6 +100,7 @@ class Session:
         self.events: SimpleQueue[Any] = SimpleQueue()  # `Answered`, `Lost`, output, or `None` to wake the reader
         self.closed_at: float | None = None
         self.probe: Any = None  # a request that each worker answers before any other
+        self.on_answer: Callable[[Any], object] | None = None  # is shown each outcome, on the worker's owner
         self.keeps_workers = False  # they have state, so they mustn't leave when idle
         self.spare_cores: int | None = None  # if the main process is at work, what it leaves for workers to start on
         with pool.changed:
@@ -200,7 +201,7 @@ class WorkerOwner:
     def _step(self) -> bool:
         with self.pool.changed:
             while not (step := self.pool.changed.wait_for(self._next_step, IDLE_SECONDS)):
-                if not any(session.keeps_workers for session in self.loaded):
+                if not self.pool.has_state():
                     self.leaving = True
         if self.leaving:
             return False
@@ -234,6 +235,8 @@ class WorkerOwner:
 
     def _run(self, session: Session, request: Any) -> None:
         outcome = self.worker.run(session, request)
+        if session.on_answer:
+            session.on_answer(outcome)
         with self.pool.changed:
             self.session = self.request = None
             if not self.leaving:  # or else the request is back in its queue
@@ -275,8 +278,13 @@ class Pool:
         self.sessions: list[Session] = []
         self.owners: dict[int, WorkerOwner] = {}
         self.failed_starts: dict[int, int] = {}  # in a row, by slot
+        self.persistent: weakref.WeakSet[object] = weakref.WeakSet()  # a key of each loader whose workers keep state
         self._departing: list[WorkerOwner] = []
         _pools.add(self)
+
+    def has_state(self) -> bool:
+        "Would some loader lose state if the workers left?"
+        return bool(self.persistent) or any(session.keeps_workers for session in self.sessions)
 
     def refill(self, session: Session) -> None:
         "Report workers that have ended, or else fill the slots that `session` needs."

@@ -260,7 +260,7 @@ def spawned_are_importing() -> bool:
 
 def renew_spawned() -> bool:
     "Stop the spawned workers, so that new ones start. Not if another loader's have state that would be lost."
-    if renewable := not any(session.keeps_workers for session in _spawned.pool.sessions):
+    if renewable := not _spawned.pool.has_state():
         _spawned.pool.stop()
     return renewable
 
@@ -277,6 +277,8 @@ class Spawned(Executor):
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
         self._memory, self._settings = _spawned.memories.setdefault(key, _Memory()), settings
         self._pickled, self._persistent = PickledJob(job, graph, settings, self._memory.needs), job.persistent
+        if job.persistent:
+            _spawned.pool.persistent.add(key)
         if unsent := self._pickled.unsent:
             self.has_stand_ins, name = True, graph.name(unsent[0].within)
             self.note = f"{name} can't be sent, so processes only serve while no item uses it."
@@ -293,7 +295,7 @@ class Spawned(Executor):
         memory.large = pickled.lists, [part for part in pickled.attachments if isinstance(part, Block)]
         message = replace(pickled.message, records_key=kept.records_key, job_key="" if self.fresh else kept.job_key)
         session = Session(_spawned.pool, SessionJob(self._settings, ReplyTable(pickled.table), pickled, message), size)
-        ended_well = False
+        ended_well = self._persistent  # such workers are meant to change what they have
         try:
             yield session
             ended_well = True

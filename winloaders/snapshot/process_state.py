@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from ..analysis.graph import ObjectGraph
 from ..analysis.objects import CACHED_FUNCTION, is_atom, variables_of
@@ -42,13 +43,16 @@ class ProcessState:
     default_dtype: torch.dtype
     settings: dict[tuple[str, str], Any]
     sources: dict[str, str]  # the file of each of the user's modules
+    ranks: tuple[int, int] | None  # this one, and how many there are
 
     @classmethod
     def capture(cls) -> "ProcessState":
         settings = {(m, name): getattr(sys.modules[m], name) for m, name in _LIBRARY_SETTINGS if m in sys.modules}
         sources = {name: file for name, module in users_modules().items() if (file := vars(module).get("__file__"))}
         environment = {**os.environ, **WORKER_ENVIRONMENT}
-        return cls(sys.path[:], sys.argv[:], os.getcwd(), environment, torch.get_default_dtype(), settings, sources)
+        ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
+        paths = sys.path[:], sys.argv[:], os.getcwd()
+        return cls(*paths, environment, torch.get_default_dtype(), settings, sources, ranks)
 
     def apply(self) -> None:
         sys.path[:], sys.argv[:] = self.path, self.argv
@@ -59,6 +63,8 @@ class ProcessState:
         torch.set_default_dtype(self.default_dtype)
         for (module, name), value in self.settings.items():
             setattr(import_module(module), name, value)
+        if dist.is_available():  # a group without a backend knows its rank, and raises if it is asked to communicate
+            dist.GroupMember.WORLD = dist.ProcessGroup(dist.Store(), *self.ranks) if self.ranks else None
         _UsersModules.sources = self.sources
         if _UsersModules not in sys.meta_path:
             sys.meta_path.insert(0, _UsersModules)

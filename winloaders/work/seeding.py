@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['GENERATOR_TYPES', 'GLOBAL_GENERATORS', 'MOST_GENERATORS', 'this_thread', 'default_generators', 'get_state',
-           'set_state', 'preserved', 'Seeder', 'epoch_seed', 'twins_among', 'one_torch_thread', 'users_torch_threads']
+           'set_state', 'preserved', 'Seeder', 'own_rank', 'epoch_seed', 'twins_among', 'one_torch_thread',
+           'users_torch_threads']
 
 # %% ../../nbs/api/3_work/2_seeding.ipynb #7b7494e3
 import ctypes
@@ -157,11 +158,15 @@ class Seeder:
             seed_opencv(seeds[-1] >> 33)
 
 
+def own_rank() -> str:
+    "This process's rank among those that train together."
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return str(torch.distributed.get_rank()) if distributed else os.environ.get("RANK", "0")
+
+
 def epoch_seed(base: object) -> int:
     "A seed from the text of `base` and this process's rank, so that ranks don't repeat each other's augmentations."
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    rank = torch.distributed.get_rank() if distributed else os.environ.get("RANK", 0)
-    return int.from_bytes(blake2b(f"{base} {rank}".encode(), digest_size=8).digest(), "little")
+    return int.from_bytes(blake2b(f"{base} {own_rank()}".encode(), digest_size=8).digest(), "little")
 
 # %% ../../nbs/api/3_work/2_seeding.ipynb #c138705a
 def twins_among(generators: Sequence[Any], start: int = 0) -> dict[int, int]:

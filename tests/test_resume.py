@@ -1,0 +1,272 @@
+"""A restored loader gives the rest of the epoch and the epochs after it."""
+
+import io
+import json
+import random
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from fastai.basics import DataLoaders, SkipItemException, TfmdDL, set_seed
+from fastai.callback.data import WeightedDL
+from fastai.text.data import LMDataLoader, SortedDL
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import PROCESSES, SCRIPTS, STRATEGIES, Items, assert_same, run_python, started, values
+from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandomSampler, get_worker_info
+
+from winloaders import WinDataLoaders, WinDL, WinTorchDL, WorkerError
+from winloaders.errors import WorkerWarning
+
+
+def noisy(index):
+    return torch.tensor([index, random.random(), np.random.rand(), torch.rand(())])
+
+
+def some_missing(index):
+    if index % 5 == 3:
+        raise SkipItemException
+    return noisy(index)
+
+
+class InPlace:
+    """Each order depends on the one before, and on a count of epochs."""
+
+    def __init__(self):
+        self.order, self.turn = list(range(22)), 0
+
+    def __iter__(self):
+        self.turn += 1
+        random.shuffle(self.order)
+        return iter(self.order[self.turn :] + self.order[: self.turn])
+
+
+class Twice(WinDL):
+    def create_batches(self, samples):
+        for batch in super().create_batches(samples):
+            yield from (batch, -batch)
+
+
+def pairs(items):
+    items = list(items)
+    return zip(items[::2], items[::-2])
+
+
+def texts():
+    return [torch.arange(10 * n, 10 * n + 3 + n % 6) for n in range(12)]
+
+
+LOADERS = {
+    "torch": lambda **o: WinTorchDL(Items(noisy, 22), 4, shuffle=True, **o),
+    "unbatched": lambda **o: WinTorchDL(Items(noisy, 6), None, shuffle=True, **o),
+    "generator": lambda **o: WinTorchDL(
+        Items(noisy, 20), 4, shuffle=True, generator=torch.Generator().manual_seed(random.randrange(99)), **o
+    ),
+    "weighted": lambda **o: WinTorchDL(Items(noisy, 22), 4, sampler=WeightedRandomSampler(range(22), 19), **o),
+    "own sampler": lambda **o: WinTorchDL(Items(noisy, 22), 4, sampler=InPlace(), **o),
+    "torch in memory": lambda **o: WinTorchDL(torch.arange(22), 4, shuffle=True, **o),
+    "fastai": lambda **o: WinDL(Items(noisy, 22), 4, True, after_batch=lambda b: b + torch.rand(()), **o),
+    "skipping": lambda **o: WinDL(Items(some_missing, 30), 4, True, drop_last=True, **o),
+    "fastai in memory": lambda **o: WinDL([n if n % 4 else None for n in range(28)], 4, True, **o),
+    "fastai weighted": lambda **o: WinDL.from_dl(WeightedDL(Items(noisy, 22), 4, range(22), shuffle=True), **o),
+    "language model": lambda **o: WinDL.from_dl(LMDataLoader(texts(), bs=2, seq_len=6, shuffle=True), **o),
+    "sorted": lambda **o: WinDL.from_dl(SortedDL([(t,) for t in texts()], bs=1, shuffle=True), **o),
+    "own batches": lambda **o: Twice(Items(abs, 10), 4, True, **o),
+    "own chunks": lambda **o: WinDL(Items(noisy, 10), 2, True, chunkify=pairs, **o),
+}
+
+
+def stored(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def train(batches):
+    """A model draws between the batches."""
+    return [(batch, torch.rand(1)) for batch in batches]
+
+
+def compare(make, make_again, cut, epochs_before=1):
+    set_seed(0)
+    loader = make()
+    for _ in range(epochs_before):
+        train(loader)
+    train(islice(batches := iter(loader), cut))
+    state = stored(loader.state_dict())
+    expected = [train(batches), train(loader), train(loader)]
+    set_seed(1)
+    restored = make_again()
+    restored.load_state_dict(state)
+    if not state["epoch"]:  # it was saved between epochs
+        expected = [epoch for epoch in expected if epoch]
+    assert_same([train(restored) for _ in expected], expected)
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+@settings(max_examples=6)
+@given(
+    cut=st.integers(0, 7),
+    before=st.integers(0, 2),
+    first=st.sampled_from(["serial", "threads"]),
+    second=st.sampled_from(["serial", "threads", PROCESSES[0]]),
+    count=st.integers(1, 3),
+)
+def test_any_loader_goes_on_from_any_batch(kind, cut, before, first, second, count):
+    make = LOADERS[kind]
+    compare(lambda: make(strategy=first, num_workers=2), lambda: make(strategy=second, num_workers=count), cut, before)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("kind", [WinDL, WinTorchDL])
+def test_the_skipped_items_are_not_made(kind, strategy, witness, tmp_path):
+    def make(index):
+        (tmp_path / f"item {index}").touch()
+        return witness(index)
+
+    loader = kind(range(96), 4, num_workers=0)
+    list(islice(loader, 5))
+    restored = started(kind(Items(make, 96), 4, strategy=strategy, num_workers=2))
+    restored.load_state_dict(loader.state_dict())
+    assert values(restored) == list(range(20, 96))
+    assert {int(file.name.split()[1]) for file in tmp_path.glob("item *")} == set(range(20, 96))
+    witness.confirm(strategy)
+
+
+@pytest.mark.parametrize("kind", ["torch", "own sampler", "fastai", "language model"])
+def test_a_resumed_epoch_can_be_saved_again(kind):
+    def make():
+        return LOADERS[kind](num_workers=0)
+
+    train(loader := make())
+    train(islice(batches := iter(loader), 1))
+    state, expected = loader.state_dict(), [train(batches), train(loader)]
+    (second := make()).load_state_dict(state)
+    between = train(islice(second, 2))
+    state = stored(second.state_dict())
+    (third := make()).load_state_dict(state)
+    assert_same([between + train(third), train(third)], expected)
+
+
+def test_set_epoch_is_restored_in_mid_epoch_and_obeyed_between_epochs():
+    def make():
+        return WinTorchDL(range(24), 4, sampler=DistributedSampler(range(24), 2, 0))
+
+    (loader := make()).sampler.set_epoch(3)
+    next(batches := iter(loader))
+    (restored := make()).load_state_dict(loader.state_dict())
+    assert values(restored) == values(batches)
+    restored.load_state_dict(loader.state_dict())
+    for each in loader, restored:
+        each.sampler.set_epoch(4)
+    assert values(restored) == values(loader)
+
+
+def test_a_look_at_one_batch_neither_counts_nor_uses_the_state_up():
+    loader, restored = (LOADERS["fastai"](num_workers=0) for _ in range(2))
+    next(batches := iter(loader))
+    loader.one_batch()
+    restored.load_state_dict(loader.state_dict())
+    expected = [train(batches), train(loader)]
+    restored.one_batch()
+    assert_same([train(restored), train(restored)], expected)
+
+
+def test_dataloaders_resume_together_and_forget_an_epoch_that_was_left():
+    def make():
+        return DataLoaders.from_dsets(Items(noisy, 20), Items(noisy, 8), bs=4, num_workers=0)
+
+    dls, restored = WinDataLoaders.from_dls(make()), WinDataLoaders.from_dls(make(), num_workers=0)
+    next(iter(dls.valid))
+    train(islice(batches := iter(dls.train), 2))
+    restored.load_state_dict(stored(dls.state_dict()))
+    expected = [train(batches), train(dls.valid), train(dls.train)]
+    restored = WinDataLoaders.from_dls(restored, strategy="threads", num_workers=2)
+    assert_same([train(restored.train), train(restored.valid), train(restored.train)], expected)
+
+
+@pytest.mark.parametrize("kind", [WinDL, WinTorchDL])
+def test_a_state_that_does_not_fit_is_refused(kind):
+    next(iter(loader := kind(range(20), 4)))
+    state = loader.state_dict()
+    for other, wrong, said in [
+        (kind(range(21), 4), state, "dataset length is 20, not 21"),
+        (kind(range(20), 5), state, "batch size is 4, not 5"),
+        (kind(range(20), 4), {**state, "version": 99}, "Upgrade"),
+        (kind(range(20), 4), {"_num_yielded": 1}, "not a state"),
+        (kind(range(20), 4), WinDataLoaders(TfmdDL(range(20), 4)).state_dict(), "into a DataLoaders"),
+    ]:
+        with pytest.raises(ValueError, match=said):
+            other.load_state_dict(wrong)
+        assert values(other) == list(range(len(other.dataset)))
+
+
+def test_an_order_that_cannot_be_drawn_again_is_refused():
+    class Unseeded:
+        def __iter__(self):
+            return iter(np.random.default_rng().permutation(64).tolist())
+
+    next(iter(loader := WinTorchDL(range(64), 16, sampler=Unseeded())))
+    loader.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="other indices"):
+        list(loader)
+
+
+class Counting(IterableDataset):
+    done = 0
+
+    def __iter__(self):
+        worker = info.id if (info := get_worker_info()) else 0
+        while self.done < 5 + 6 * worker:
+            self.done += 1
+            yield torch.tensor([worker, self.done, random.random()])
+        self.done = 0
+
+
+class Resumable(Counting):
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+STREAMS = {
+    "here": lambda: WinTorchDL(Resumable(), 2),
+    "fastai": lambda: WinDL(Resumable(), 2, indexed=False),
+    "workers": lambda: WinTorchDL(Resumable(), 2, strategy="spawn", num_workers=2),
+    "worker_init_fn": lambda: WinTorchDL(Items(noisy, 15), 2, True, worker_init_fn=abs, num_workers=2),
+}
+
+
+@pytest.mark.parametrize("cut", [1, 2, 7])
+@pytest.mark.parametrize("kind", STREAMS)
+def test_streams_and_workers_with_state_go_on(kind, cut):
+    compare(STREAMS[kind], STREAMS[kind], cut, epochs_before=0)
+
+
+def test_a_stream_needs_its_own_state_and_its_worker_count():
+    next(iter(loader := WinTorchDL(Counting(), 2)))
+    with pytest.warns(WorkerWarning, match="state_dict"):
+        state = loader.state_dict()
+    with pytest.raises(WorkerError, match="can't be resumed in mid-epoch"):
+        loader.load_state_dict(state)
+    list(loader)
+    loader.load_state_dict(loader.state_dict())
+    next(iter(loader := STREAMS["here"]()))
+    with pytest.raises(ValueError, match="number of workers is 0, not 2"):
+        STREAMS["workers"]().load_state_dict(loader.state_dict())
+
+
+def test_a_fit_that_is_killed_in_mid_epoch_sees_the_same_batches(tmp_path):
+    def run(*arguments):
+        return run_python(SCRIPTS / "resume_fastai.py", *arguments, cwd=tmp_path, check=False)
+
+    killed = run("kill")
+    assert killed.returncode and (tmp_path / "checkpoint.pt").exists(), killed.stderr
+    assert (resumed := run("resume")).returncode == 0, resumed.stderr
+    whole, before, after = (
+        list(map(json.loads, (tmp_path / f"{name}.log").read_text().splitlines()))
+        for name in ("whole", "kill", "resume")
+    )
+    assert len(whole) == 3 * (10 + 2) and len(before) == 12 + 4 and before + after == whole
