@@ -22,6 +22,7 @@ website:
       - 03_registration.ipynb
       - 04_reproducibility.ipynb
       - 05_torch.ipynb
+      - 05b_frameworks.ipynb
       - 06_speed.ipynb
       - 07_troubleshooting.ipynb
       - 08_contributing.ipynb

@@ -6,10 +6,12 @@ import random
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from fastai.basics import DataLoaders, SkipItemException, TfmdDL, set_seed
 from fastai.callback.data import WeightedDL
+from fastai.tabular.core import TabularPandas
 from fastai.text.data import LMDataLoader, SortedDL
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -57,6 +59,10 @@ def texts():
     return [torch.arange(10 * n, 10 * n + 3 + n % 6) for n in range(12)]
 
 
+def table():
+    return TabularPandas(pd.DataFrame({"x": np.arange(22.0), "y": 0.0}), cont_names="x", y_names="y")
+
+
 LOADERS = {
     "torch": lambda **o: WinTorchDL(Items(noisy, 22), 4, shuffle=True, **o),
     "unbatched": lambda **o: WinTorchDL(Items(noisy, 6), None, shuffle=True, **o),
@@ -72,6 +78,7 @@ LOADERS = {
     "fastai weighted": lambda **o: WinDL.from_dl(WeightedDL(Items(noisy, 22), 4, range(22), shuffle=True), **o),
     "language model": lambda **o: WinDL.from_dl(LMDataLoader(texts(), bs=2, seq_len=6, shuffle=True), **o),
     "sorted": lambda **o: WinDL.from_dl(SortedDL([(t,) for t in texts()], bs=1, shuffle=True), **o),
+    "tabular": lambda **o: WinDL.from_dl(table().dataloaders(bs=4).train, **o),
     "own batches": lambda **o: Twice(Items(abs, 10), 4, True, **o),
     "own chunks": lambda **o: WinDL(Items(noisy, 10), 2, True, chunkify=pairs, **o),
 }
@@ -162,14 +169,27 @@ def test_set_epoch_is_restored_in_mid_epoch_and_obeyed_between_epochs():
     assert values(restored) == values(loader)
 
 
-def test_a_look_at_one_batch_neither_counts_nor_uses_the_state_up():
-    loader, restored = (LOADERS["fastai"](num_workers=0) for _ in range(2))
+@pytest.mark.parametrize("kind", ["fastai", "generator"])
+def test_a_look_at_one_batch_neither_counts_nor_uses_the_state_up(kind):
+    loader, restored = (LOADERS[kind](num_workers=0) for _ in range(2))
     next(batches := iter(loader))
-    loader.one_batch()
+    loader.one_batch() if kind == "fastai" else next(iter(loader))
+    next(batches)
     restored.load_state_dict(loader.state_dict())
     expected = [train(batches), train(loader)]
-    restored.one_batch()
+    restored.one_batch() if kind == "fastai" else iter(restored)
     assert_same([train(restored), train(restored)], expected)
+
+
+def test_a_batch_that_raised_is_tried_again_unless_the_loop_went_on():
+    batches = iter(loader := WinTorchDL(Items(lambda index: 1 // (index - 2), 8), 2, num_workers=0))
+    restored = WinTorchDL(range(8), 2)
+    next(batches), pytest.raises(ZeroDivisionError, next, batches)
+    restored.load_state_dict(loader.state_dict())
+    assert values(restored) == [2, 3, 4, 5, 6, 7]
+    next(batches)
+    restored.load_state_dict(loader.state_dict())
+    assert values(restored) == [6, 7]
 
 
 def test_dataloaders_resume_together_and_forget_an_epoch_that_was_left():

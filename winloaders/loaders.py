@@ -31,7 +31,7 @@ from .engine.planner import Planner
 from .engine.resume import EpochRecord, Sources
 from .engine.tasks import Cursor
 from .executors.processes import spawned_are_importing
-from .planning.options import Options, resolve, shows_options, take_options
+from .planning.options import Options, refuse_near_misses, resolve, shows_options, take_options
 from .torch_loader import WinTorchDL, convert_torch
 from .tuning import Timings, time_workers
 from .work.seeding import GLOBAL_GENERATORS, one_torch_thread, preserved
@@ -77,23 +77,11 @@ def _spare_cores(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
 _END = object()
 
 # %% ../nbs/api/11_loaders.ipynb #e7a9acd0
-class EngineMixin(ResumableLoader, PicklesAsStock):
-    "Makes a fastai loader load through the engine."
+class _Iteration(ResumableLoader):
+    "The part of `EngineMixin` that gives an epoch."
 
     # Slots, so that a view can share the `__dict__` of a stock loader and leave it as it is.
     __slots__ = ("fake_l", "_planner")
-    _not_deep_copied = ("it",)
-    fake_l: Any
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        options = resolve(take_options(kwargs))
-        super().__init__(*args, num_workers=0, **kwargs)  # type: ignore[call-arg]
-        self._attach(Planner(options))
-        vars(self)["timeout"] = options.timeout
-
-    def _attach(self: Any, planner: Planner, like: Any = None) -> None:
-        like = like or self.fake_l
-        self._planner, self.fake_l = planner, _FakeLoader(self, like.pin_memory, 0, 0, False, like.pin_memory_device)
 
     def _as_job(self) -> LoaderJob:
         return LoaderJob(_working_part(self))
@@ -119,10 +107,12 @@ class EngineMixin(ResumableLoader, PicklesAsStock):
         record.rewind(sources)
         return record
 
+    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        yield from recorded(self, self._planner, self._begin_epoch(), (), lambda *_: batches, own_cuts=True)
+
     def __iter__(self) -> Iterator[Any]:
         batches = super().__iter__()  # type: ignore[misc]
-        if self._counts_in_iter and not _peeking():
-            batches = recorded(self, self._planner, self._begin_epoch(), (), lambda *_, own=batches: own, own_cuts=True)
+        batches = self._counted(batches) if self._counts_in_iter and not _peeking() else batches
         return batches if self._planner.serial or overrides(self, "__iter__") else _spare_cores(self, batches)
 
     def randomize(self) -> None:
@@ -146,16 +136,31 @@ class EngineMixin(ResumableLoader, PicklesAsStock):
 
     def one_batch(self) -> Any:
         self._planner.bookmark.notice(self._sources())
-        try:
-            with without_workers():
-                return super().one_batch()  # type: ignore[misc]
-        finally:
-            self._planner.bookmark.peeked(self._sources())
+        with without_workers():
+            return super().one_batch()  # type: ignore[misc]
 
     def _one_pass(self) -> None:
         "fastai makes one item to learn the types, when it first needs them. The run that was saved had done so."
         with preserved(GLOBAL_GENERATORS) if self._planner.bookmark.resumed else nullcontext():
             super()._one_pass()  # type: ignore[misc]
+
+# %% ../nbs/api/11_loaders.ipynb #b1993ded
+class EngineMixin(_Iteration, PicklesAsStock):
+    "Makes a fastai loader load through the engine."
+
+    __slots__ = ()
+    _not_deep_copied = ("it",)
+    fake_l: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        options = resolve(take_options(kwargs))
+        super().__init__(*args, num_workers=0, **kwargs)  # type: ignore[call-arg]
+        self._attach(Planner(options))
+        vars(self)["timeout"] = options.timeout
+
+    def _attach(self: Any, planner: Planner, like: Any = None) -> None:
+        like = like or self.fake_l
+        self._planner, self.fake_l = planner, _FakeLoader(self, like.pin_memory, 0, 0, False, like.pin_memory_device)
 
     def new(self, *args: Any, **kwargs: Any) -> Any:
         "fastai's `new`. The result keeps `strategy`, `num_workers`, `fallback` and `timeout`, unless they are given."
@@ -200,6 +205,7 @@ class WinDL(EngineMixin, TfmdDL):
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        refuse_near_misses(kwargs)
         kwargs.update(zip(("verbose", "do_setup"), args))
         super().__init__(dataset, bs, shuffle, num_workers=num_workers, **kwargs)
 

@@ -14,7 +14,14 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from .adapters.frameworks import WITHOUT_WORKERS, Count, WorkerSetting, is_prepared, load_lightnings_states
+from winloaders.adapters.frameworks import (
+    WITHOUT_WORKERS,
+    Count,
+    WorkerSetting,
+    is_persistent,
+    is_prepared,
+    load_lightnings_states,
+)
 from .adapters.resumable import ResumableLoader
 from .adapters.stock import PicklesAsStock, stock_class
 from .adapters.torch_epoch import TorchBatches, order_sources
@@ -119,7 +126,7 @@ class WinTorchDL(ResumableLoader, PicklesAsStock, DataLoader[Item]):
 def torch_planner(loader: DataLoader[Any], given: dict[str, Any], relative: Planner | None = None) -> Planner:
     "A planner with the options `given`, over those that `loader` has."
     loader = loader.base_dataloader if is_prepared(loader) else loader  # type: ignore[attr-defined]
-    count, stream = vars(loader)["num_workers"], isinstance(loader.dataset, IterableDataset)
+    count, stream = vars(loader).get("num_workers", 0), isinstance(loader.dataset, IterableDataset)
     base = getattr(count, "options", Options(num_workers=count if stream else None, timeout=loader.timeout))
     return Planner(resolve(given, base, stream), relative or vars(loader).get("_planner"))
 
@@ -141,8 +148,7 @@ def with_planner(loader: Any, planner: Planner) -> Any:
         )
     cls: Any = type(loader)
     made = object.__new__(_engine_class(cls))
-    persistent = loader.persistent_workers or getattr(vars(loader)["num_workers"], "persistent", False)
-    vars(made).update(_own_variables(loader), _iterator=None, persistent_workers=persistent)
+    vars(made).update(_own_variables(loader), _iterator=None, persistent_workers=is_persistent(loader))
     made._adopt(planner)
     return made
 

@@ -24,7 +24,7 @@ from ..engine.planner import Planner
 from ..engine.resume import EpochRecord, Reached, Sources, stream_state
 from ..engine.scheduler import Scheduler
 from ..engine.tasks import Cursor
-from ..work.seeding import epoch_seed, set_state
+from ..work.seeding import epoch_seed
 
 # %% ../../nbs/api/8_adapters/7_fastai_epoch.ipynb #830aabcc
 Load = Callable[[Iterator[Any], Cursor], Iterable[Any]]  # from indices to batches; it moves the cursor's position
@@ -82,15 +82,14 @@ def recorded(
         deque(islice(batches, remade), maxlen=0)
     finally:
         record.return_to_present()
-        state = planner.bookmark.go_on()
-    record.confirm(None if own_cuts else head[: start.items])
-    if state and state["epoch"] and (rng := state["epoch"]["later"].get("0.rng")):
-        set_state(loader.rng, rng)
+        planner.bookmark.go_on()
+    record.arrive(None if own_cuts else head[: start.items], order_sources(loader))
     try:
         for batch in batches:
             indices = None if own_cuts else head[: cursor.position]
             streams = [stream_state(loader.dataset)] if stream else ()
-            record.reached.append(Reached(record.reached[-1].batches + 1, cursor.position, indices, streams))
+            reached = Reached(record.reached[-1].batches + 1, cursor.position, indices, streams)
+            planner.bookmark.hand_out(record, reached)
             yield batch
             del batch  # or it would live while the next is made
         record.ended = True

@@ -83,14 +83,18 @@ def _epoch(
     planner.bookmark.go_on()
     job, ahead = torch_job(loader, planner), deque[Any]()
     sampled = _noted(sampled, ahead)
-    record.rewind(order_sources(loader))
-    position, first = _pass_over(job, record, sampled, ahead)
+    position, first = _pass_over(job, record, order_sources(loader), sampled, ahead)
     turns = Turns(setup, record.start, stream=getattr(job, "stream", False))
     cursor, count = Cursor(record.start.batches, position), record.start.batches
     try:
         for batch in _batches(loader, planner, job, chain(first, sampled), cursor, turns):
             count += 1
-            record.reached.append(Reached(count, 0, ahead.popleft() if ahead else None, turns.states, turns.next_slot))
+            reached = Reached(count, 0, ahead.popleft() if ahead else None, turns.states, turns.next_slot)
+            if type(batch) is Raised:  # it only counts if the loop goes on, so a resumed run tries it again
+                yield batch
+                planner.bookmark.hand_out(record, reached)
+                continue
+            planner.bookmark.hand_out(record, reached)
             yield batch
             del batch  # or it would live while the next is made
         record.ended = True
@@ -104,9 +108,12 @@ def _noted(sampled: Iterator[Any], ahead: deque[Any]) -> Iterator[Any]:
         yield indices
 
 
-def _pass_over(job: TorchJob, record: EpochRecord, sampled: Iterator[Any], ahead: deque[Any]) -> tuple[int, list[Any]]:
+def _pass_over(
+    job: TorchJob, record: EpochRecord, sources: Sources, sampled: Iterator[Any], ahead: deque[Any]
+) -> tuple[int, list[Any]]:
     "Draw the batches that were handed out before the save. Returns their item count, and what was drawn beyond them."
     position, last, first = 0, None, []
+    record.rewind(sources)
     try:
         for group in job.groups(islice(sampled, record.start.batches)):
             position, last = position + len(group), ahead.popleft()
@@ -114,7 +121,7 @@ def _pass_over(job: TorchJob, record: EpochRecord, sampled: Iterator[Any], ahead
             first = list(islice(sampled, 1))
     finally:
         record.return_to_present()
-    record.confirm(last)
+    record.arrive(last, sources)
     return position, first
 
 

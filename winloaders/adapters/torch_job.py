@@ -28,7 +28,7 @@ from torch.utils.data import (
 )
 from torch.utils.data.dataloader import _DatasetKind, _get_distributed_settings
 
-from .frameworks import framework_reducers, only_seeds
+from .frameworks import framework_reducers, is_persistent, only_seeds
 from ..engine.planner import Planner
 from ..engine.resume import stream_state, write_random
 from ..engine.stateful import Fetch, Fetched, Setup
@@ -114,7 +114,7 @@ class StatefulJob(TorchJob):
         self.in_memory, self._kind, self._drop_last = False, loader._dataset_kind, loader.drop_last
         self.worker_init_fn = loader.worker_init_fn
         self.needs_every_part = self.stream = self._kind == _DatasetKind.Iterable
-        self.persistent = loader.persistent_workers or getattr(vars(loader)["num_workers"], "persistent", False)
+        self.persistent = is_persistent(loader)
         self.without_processes = _NO_INIT if self.worker_init_fn else _NO_THREADS
 
     def groups(self, sampled: Iterator[Any]) -> Iterable[Sequence[Any]]:

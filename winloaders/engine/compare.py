@@ -54,7 +54,7 @@ def outline(value: object) -> bytes:
     "A quick hash of how `value` begins, without the values of large arrays."
     return blake2b(b"".join(islice(_chunks(value, 0, bulk=False), 300)), digest_size=16).digest()
 
-
+# %% ../../nbs/api/7_engine/02_compare.ipynb #06ed8f2c
 def _type_name(part: object) -> str:
     "A mapped array comes back as a plain one, and importing fastai makes every image's size a `fastuple`."
     return {"memmap": "ndarray", "fastuple": "tuple"}.get(name := type(part).__name__, name)

@@ -59,10 +59,15 @@ class Sources:
         for key, variables, name in self._attributes():
             if (kind := type(value := variables[name])) in (int, float, bool):
                 values[key] = value
-            elif kind is list and value and type(value[0]) is int:
+            elif (
+                kind is list
+                and value
+                and type(value[0]) is int
+                or kind is np.ndarray
+                and value.ndim == 1
+                and value.dtype.kind in "iu"
+            ):
                 values[key] = value.copy()
-            elif kind is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu":
-                values[key] = value.tolist()
             elif issubclass(kind, GENERATOR_TYPES) and not issubclass(kind, random.SystemRandom):
                 generators[key] = get_state(value)
         return {"generators": generators, "values": values, "random": read_random()}
@@ -110,7 +115,7 @@ class EpochRecord:
         self.ended = self.left = False  # it ran out of batches; its iterator is gone
         self.claimed = False  # by the code that counts its batches
         self.moments: list[State] = []
-        self.later: dict[str, Any] = saved["later"] if saved else {}  # generators that a peek has moved on since
+        self.overtaken = bool(saved and saved["later"])  # another order has been drawn since this one
         self.start = Reached()
         if saved:
             streams = [state and pickle.dumps(state) for state in saved["streams"]]
@@ -131,23 +136,25 @@ class EpochRecord:
         write_random(self._random)
         self._random = []
 
-    def confirm(self, indices: Any) -> None:
-        "Raise unless `indices` were drawn as in the saved epoch."
+    def arrive(self, indices: Any, sources: Sources) -> None:
+        "The saved batches have been passed over. Raises unless `indices` were drawn as they were then."
         self.start.indices = indices
+        if self.saved:
+            sources.write({"generators": self.saved["later"], "values": {}})
         if self.saved and self.saved["rank"] == own_rank() and self.saved["indices"] != outline(indices).hex():
             raise ValueError(
                 "This epoch can't be resumed: its sampler has given other indices than in the run that was saved.\n"
                 "Have it shuffle when the epoch begins, with a global generator or one that it keeps as an attribute."
             )
 
-    def state(self, unused: int) -> State | None:
+    def state(self, unused: int, now: State) -> State | None:
         "Without the latest `unused` batches; `None` once the epoch is over."
         if self.ended and not unused:
             return None
         reached = self.reached[max(-1 - unused, -len(self.reached))]
         return {
             "moments": self.moments,
-            "later": self.later,
+            "later": now["generators"] if self.overtaken else {},
             "batches": reached.batches,
             "items": reached.items,
             "indices": outline(reached.indices).hex(),
@@ -158,6 +165,10 @@ class EpochRecord:
 
 # %% ../../nbs/api/7_engine/03_resume.ipynb #cc2a5fbb
 _waiting: "weakref.WeakSet[Bookmark]" = weakref.WeakSet()
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def _saved_together(first: State, second: State) -> bool:
@@ -178,35 +189,36 @@ class Bookmark:
         self._varying: set[str] = set()  # only these are saved: a rank or a setting is the new run's own
 
     def notice(self, sources: Sources) -> None:
-        "Call this before `sources` first draw an order."
+        "`sources` are about to draw an order, if only for a look at one batch."
+        self._first_values(sources)
+        if self.record:
+            self.record.overtaken = True
+
+    def _first_values(self, sources: Sources) -> dict[str, Any]:
         if self._first is None:
             self._first = sources.read()["values"]
-
-    def peeked(self, sources: Sources) -> None:
-        "The loader has drawn another order for a look at one batch, which changes the epochs after this one."
-        if self.record and not self.record.ended:
-            self.record.later = sources.read()["generators"]
+        return self._first
 
     def save(self, sources: Sources, over: bool = False, unused: int = 0) -> State:
         "The state now. With `over`, an unfinished epoch doesn't count."
         if self.pending:
             return self.pending
-        self.notice(sources)
-        now, first = sources.read(), self._first or {}
-        epoch = self.record.state(unused) if self.record and not over else None
+        now, first = sources.read(), self._first_values(sources)
+        epoch = self.record.state(unused, now) if self.record and not over else None
         for moment in now, *(epoch["moments"] if epoch else ()):
-            values = moment["values"].items()
-            self._varying |= {key for key, value in values if key.endswith("epoch") or first.get(key) != value}
+            changed = (key for key, value in moment["values"].items() if _plain(first.get(key)) != _plain(value))
+            self._varying |= {*changed, *(key for key in moment["values"] if key.endswith("epoch"))}
         if epoch:
             epoch["moments"], now["values"] = list(map(self._trimmed, epoch["moments"])), {}
         return {"version": VERSION, "loader": self._name, "now": self._trimmed(now), "epoch": epoch}
 
     def _trimmed(self, moment: State) -> State:
-        return {**moment, "values": {key: value for key, value in moment["values"].items() if key in self._varying}}
+        values = {key: _plain(value) for key, value in moment["values"].items() if key in self._varying}
+        return {**moment, "values": values}
 
     def load(self, state: State, sources: Sources) -> None:
         "Go on from `state` when the loader is next iterated."
-        self.notice(sources)
+        self._first_values(sources)
         self.pending, self.record, self.resumed, self._restores_random = state, None, True, True
         for moment in state["epoch"]["moments"] if state["epoch"] else [state["now"]]:
             self._varying |= moment["values"].keys()
@@ -224,12 +236,16 @@ class Bookmark:
         self.record = EpochRecord(self.pending["epoch"] if self.pending else None)
         return self.record
 
-    def go_on(self) -> State | None:
-        "The epoch's first batch is wanted. Returns the state that it goes on from."
+    def hand_out(self, record: EpochRecord, reached: Reached) -> None:
+        "Of several iterators, the one that gave the latest batch counts."
+        self.record = record
+        record.reached.append(reached)
+
+    def go_on(self) -> None:
+        "The epoch's first batch is wanted."
         state, self.pending = self.pending, None
         if state and self._restores_random:
             write_random(state["now"]["random"] if state["epoch"] else ())
             for other in _waiting:
                 if other.pending and _saved_together(other.pending, state):
                     other._restores_random = False
-        return state
