@@ -138,6 +138,20 @@ def test_each_worker_opens_what_the_first_item_opened(kind, options, witness):
     assert data.reader is reader
 
 
+def test_a_handle_that_only_native_code_uses_is_opened_again_too(witness):
+    class Joins(Items):
+        view = None
+
+        def __getitem__(self, index):
+            if self.view is None:
+                self.view = mmap.mmap(-1, 3)
+            return witness(index + len(b"".join([self.view])))
+
+    assert (data := Joins(None))[0] == 3
+    assert values(started(spawned(data))) == list(range(3, 67))
+    witness.confirm("spawn")
+
+
 def test_a_late_use_loses_no_batch_of_workers_with_state():
     core = hashlib.blake2b()
     dl = spawned(Items(lambda index: index + (index > 40 and core.digest_size - 64)), worker_init_fn=abs)

@@ -11,7 +11,6 @@ from collections.abc import Sized
 from functools import cache, partial
 from typing import Any, TypeVar
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from winloaders.adapters.frameworks import (

@@ -9,8 +9,9 @@ __all__ = ['touched', 'unpickling', 'Result', 'Touched', 'StandIn', 'CallableSta
 # %% ../../nbs/api/5_snapshot/06_stand_ins.ipynb #823f6743
 import io
 import sys
+import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,7 +22,7 @@ import torch
 
 from ..analysis.graph import QUEUES, SHARED_BY_DESIGN, THREAD_QUEUES, ObjectGraph
 from ..analysis.handles import NotReopenable
-from ..analysis.objects import loaded_types
+from ..analysis.objects import attributes_of, loaded_types
 from ..analysis.places import places_in
 from ..analysis.user_code import is_users, is_users_module, module_variables, names_in
 from ..planning.causes import Cause
@@ -180,6 +181,24 @@ class SpawnPickler(TablePickler):
 Result = TypeVar("Result")
 
 
+def _noticing_native_use(make: Callable[[], Result]) -> Result:
+    "Native code only looks at a stand-in's type, and names that in its error."
+    try:
+        return make()
+    except Exception as error:
+        if StandIn.__name__ in str(error):
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            variables = [value for frame in reversed(frames) for value in frame.f_locals.values()]
+            for part in (part for value in variables for part in (value, *_parts_of(value))):
+                if issubclass(type(part), StandIn):
+                    _touch(part)
+        raise
+
+
+def _parts_of(holder: object) -> Iterable[Any]:
+    return () if issubclass(type(holder), StandIn) else attributes_of(holder).values()
+
+
 class Reopener:
     "In a worker, lets items open again what the main process had opened."
 
@@ -191,7 +210,7 @@ class Reopener:
         try:
             while True:
                 try:
-                    return make()
+                    return _noticing_native_use(make)
                 except Touched:
                     if not (slot := self._slot_of(touched[-1])):
                         raise
