@@ -127,6 +127,8 @@ class _RecordPickler(JobPickler):
     classes: Table
 
     def reducer_override(self, part: Any) -> Any:
+        if self._by_type.get(type(part)) == (None, False):  # as for nearly all
+            return NotImplemented
         if (place := self.classes.place(part)) is not None:
             return table_entry, (place,)
         return super().reducer_override(part)

@@ -154,6 +154,7 @@ class JobPickler(cloudpickle.Pickler):
     "Cloudpickle, with our reducers, the job's and the user's. After a failure, `last` is the object at fault."
 
     def __init__(self, file: io.BytesIO, job: Job, buffer_callback: Callable[[Any], bool] | None = None) -> None:
+        self.dispatch_table = dict(cloudpickle.Pickler.dispatch_table)  # a `ChainMap` would run Python for each object
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         arrays = functools.partial(_reduce_array, replaced=functools.cache(is_replaced))
         self._known: dict[type, Callable[[Any], Any]] = {
