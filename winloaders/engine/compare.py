@@ -61,7 +61,7 @@ def _type_name(part: object) -> str:
 
 
 def _in_order(notes: Any) -> Any:
-    "MONAI collates the notes on a tensor in the order of a set."
+    "A tensor's attributes have no order: importing fastai changes it, and MONAI collates them from a set."
     return dict(sorted(notes.items(), key=lambda entry: str(entry[0]))) if type(notes) is dict else notes
 
 
@@ -78,7 +78,8 @@ def _chunks(part: Any, depth: int, bulk: bool = True) -> Iterator[Any]:
     elif isinstance(part, ATOMS):
         yield (str if isinstance(part, PurePath) else repr)(part).encode(errors="replace")  # fastcore changes its repr
     elif isinstance(part, torch.Tensor):
-        inner = (_tensor_values(part, bulk), {name: _in_order(value) for name, value in variables_of(part).items()})
+        notes = {name: _in_order(value) for name, value in _in_order(variables_of(part)).items()}
+        inner = (_tensor_values(part, bulk), notes)
     elif isinstance(part, np.ndarray):
         yield f"{part.dtype}{part.shape}".encode()
         if part.dtype.hasobject or part.dtype.names:  # padding between fields isn't data
