@@ -108,7 +108,11 @@ def read():
 
     for name, (home, before) in stored("public").items():
         now = dict(signatures(name, getattr(importlib.import_module(home), name)))
-        assert {key: now.get(key) for key in before} == before, name
+        for key, parameters in before.items():  # a later release may add options
+            added = [
+                p for p in now[key] if p not in parameters and p[1].name == "KEYWORD_ONLY" and "_empty" not in p[2]
+            ]
+            assert [p for p in now[key] if p not in added] == parameters, key
     print("same names")
 
     learn = load_learner("export.pkl")
