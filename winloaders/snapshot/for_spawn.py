@@ -112,8 +112,9 @@ class _Pickle:
                 # Replies name these by their place: unpickling one here would overwrite the user's own class,
                 # or make a copy whose `__del__` runs.
                 replaced = {id(unsent.part) for unsent in pickler.unsent}
-                memo = (part for key, (_, part) in pickler.memo.copy().items() if key not in replaced)
-                self.reply_table = list(filter(_stays_itself, memo))
+                memo = (entry for key, entry in pickler.memo.copy().items() if key not in replaced)
+                # The memo's own order is that of addresses, which would make an unchanged job look changed.
+                self.reply_table = [part for _, part in sorted(entry for entry in memo if _stays_itself(entry[1]))]
                 pickler.dump(self.reply_table)
             except Exception as error:
                 unsent = Unsent(pickler.last, pickler.within, error.with_traceback(None))
