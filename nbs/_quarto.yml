@@ -7,6 +7,10 @@ format:
     toc: true
     code-overflow: wrap
     css: styles.css
+    grid:
+      sidebar-width: 220px
+      body-width: 1000px
+      margin-width: 160px
 
 website:
   title: winloaders

@@ -98,7 +98,6 @@ def test_a_generator_that_items_dont_use_is_no_reason_for_a_fallback(witness):
     assert witness.confirm("spawn") and list(data.unused) == [0, 1, 2]
 
 
-@pytest.mark.core
 def test_a_setting_lost_on_the_way_ends_on_threads(monkeypatch, witness):
     monkeypatch.setattr(string, "digits", "01")
     dl = WinDL(Items(lambda index: witness((index, len(string.digits)))), bs=4, strategy="spawn", num_workers=2)

@@ -43,6 +43,7 @@ def test_persistent_workers_keep_their_state_until_the_dataset_changes(monkeypat
     loader.start_workers()
     assert [list(loader) for _ in range(3)] == [[11, 11], [21, 21], [31, 31]]
     monkeypatch.undo()
+    monkeypatch.setenv("UNRELATED", "1")
     other = counting(strategy="spawn")
     assert [list(other), list(other), list(loader)] == [[11, 11], [11, 11], [41, 41]]
     loader.dataset.offset = 100

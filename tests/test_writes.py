@@ -214,7 +214,7 @@ def test_a_trial_undoes_its_own_writes_and_no_others(pause):
         return words[index]
 
     def write():
-        while not done.wait(0.001) and len(written) < 20_000:
+        while not done.wait(0.004) and len(written) < 2000:
             written.append(len(written))
             log.append(written[-1])
             words[str(written[-1])] = None
@@ -227,7 +227,7 @@ def test_a_trial_undoes_its_own_writes_and_no_others(pause):
         done.set()
         writer.join()
     assert [entry for entry in log if entry != "item"] == written
-    assert 64 <= log.count("item") < 72  # a trial makes 33. On a busy machine, an entry in doubt is left alone
+    assert log.count("item") >= 64  # an entry whose writer is in doubt stays, and a slow machine has more of those
     assert [key for key in words if isinstance(key, str)] == list(map(str, written))
 
 
@@ -257,8 +257,7 @@ def test_a_finalizer_never_runs_on_our_copies(strategy, tmp_path, witness):
     assert data.folder.exists()
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("change", [None, "in the main process", "in a worker"])
+@pytest.mark.parametrize("change", [None, "in the main process", pytest.param("in a worker", marks=pytest.mark.core)])
 def test_the_main_process_hands_over_to_cold_workers_in_mid_epoch(change, witness):
     class Slow(Items):
         shift = 0

@@ -194,7 +194,9 @@ class PickledJob:
         if not (self._caches or self._job.persistent):
             return records, None
         order = [list(map(id, parts)) for parts in (self.table, [unsent.part for unsent in self.unsent])]
-        contents = self._pickle.contents, message.process_state, message.hooks, message.list_keys, order
+        # A cache may rest on the environment, but persistent workers mustn't lose their state to an import.
+        process_state = None if self._job.persistent else message.process_state
+        contents = self._pickle.contents, process_state, message.hooks, message.list_keys, order
         rest = self._apart, self._pickle.substitutes, self._places, self._caches, self._settings.scratch
         with _running_modules_by_value():
             return records, Version(self._job, self._graph, contents, *rest)
