@@ -5,12 +5,14 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 from support import eventually, posix_only, run_python
 
 from winloaders import cli
+from winloaders.system.file_lock import file_lock
 from winloaders.system.store import Store, file_version, wait_until_settled
 
 pytestmark = pytest.mark.core
@@ -47,6 +49,51 @@ def test_two_writers_and_a_kill_leave_whole_entries():
     assert both_were_read() and seen == {b"a" * 300_000, b"b" * 300_000}
     store.clear()
     assert not store.folder.exists()
+
+
+FILLER = """
+import os, sys, time
+from winloaders.system.store import Store
+store, (name, folder) = Store(), sys.argv[1:]
+open(f"{folder}/{name}", "w").close()
+while len(os.listdir(folder)) < 4:  # so that all start together
+    time.sleep(0.001)
+print(sum(store.put((name, number), 1, bytes(5000)) for number in range(400)))
+"""
+
+
+@pytest.mark.parametrize("room, kept", [(4000, 1600), (1000, 1000)])
+def test_several_writers_keep_a_true_ledger(room, kept, tmp_path, monkeypatch):
+    monkeypatch.setenv("WINLOADERS_CACHE_GB", str((2 * room + 1) * 4096 / 1e9))  # an entry takes two units
+    with ThreadPoolExecutor(4) as threads:
+        writers = list(threads.map(lambda name: run_python("-c", FILLER, name, tmp_path), "abcd"))
+    store = Store()
+    assert sum(int(writer.stdout) for writer in writers) == store.usage()[0] == kept
+    assert (store.folder / "ledger").stat().st_size == 2 * kept
+
+
+def test_a_writer_that_has_stopped_holds_up_no_reader_and_no_writer_for_long():
+    (store := Store()).put("rose", 1, b"red")
+    with file_lock(store.folder / "lock"):
+        assert bytes(store.get("rose", 1)) == b"red" and not store.put("iris", 1, b"blue")
+    assert store.put("iris", 1, b"blue")
+
+
+def test_a_folder_that_cant_be_written_is_refused_at_the_first_try(monkeypatch):
+    """As where Windows denies access: the folder exists, and `os.access` calls it writable."""
+    (store := Store()).put("rose", 1, b"red")
+    tries, real_open = [], os.open
+
+    def deny(path, flags, *rest, **keywords):
+        if str(path).startswith(str(store.folder)) and flags & (os.O_WRONLY | os.O_RDWR):
+            tries.append(path)
+            assert len(tries) < 100, "it keeps trying"
+            raise PermissionError(errno.EACCES, "Access is denied")
+        return real_open(path, flags, *rest, **keywords)
+
+    monkeypatch.setattr(os, "open", deny)
+    assert "can't be written (Access is denied)" in store.problem() and len(tries) == 1
+    assert not store.put("iris", 1, b"blue") and bytes(store.get("rose", 1)) == b"red"
 
 
 def test_a_full_store_stops_adding_and_keeps_what_it_has(monkeypatch):
