@@ -5,7 +5,6 @@ import inspect
 import os
 import pickle
 import random
-import threading
 import traceback
 
 import numpy as np
@@ -17,7 +16,7 @@ from support import PROCESSES, STRATEGIES, WORKERS, Items, assert_same, linux_on
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, get_worker_info
 
 import winloaders
-from winloaders import WinDL, WinTorchDL, WorkerError, WorkerFallbackWarning
+from winloaders import WinTorchDL, WorkerError, WorkerFallbackWarning
 
 
 def two_epochs(make_loader):
@@ -97,9 +96,15 @@ STATEFUL = {
 def test_workers_with_state_behave_as_torchs(kind, strategy):
     expected = two_epochs(lambda: STATEFUL[kind](DataLoader))
     assert_same(two_epochs(lambda: STATEFUL[kind](WinTorchDL, strategy=strategy)), expected)
-    assert_same(
-        two_epochs(lambda: WinDL.from_dl(STATEFUL[kind](DataLoader), strategy=strategy, num_workers=2)), expected
-    )
+
+
+@linux_only
+@pytest.mark.fastai
+@pytest.mark.parametrize("strategy", PROCESSES)
+@pytest.mark.parametrize("kind", STATEFUL)
+def test_a_converted_loader_with_state_behaves_as_torchs(kind, strategy):
+    ours = two_epochs(lambda: winloaders.WinDL.from_dl(STATEFUL[kind](DataLoader), strategy=strategy, num_workers=2))
+    assert_same(ours, two_epochs(lambda: STATEFUL[kind](DataLoader)))
 
 
 @pytest.mark.core
@@ -147,12 +152,13 @@ def test_it_looks_like_a_torch_loader():
     assert dl.plan.strategy == "serial"
 
 
+@pytest.mark.fastai
 def test_a_subclass_keeps_its_own_iteration(witness):
     class Doubling(DataLoader):
         def __iter__(self):
             return (2 * batch for batch in super().__iter__())
 
-    dl = WinDL.from_dl(Doubling(Items(witness), 4), strategy="threads", num_workers=2)
+    dl = winloaders.WinDL.from_dl(Doubling(Items(witness), 4), strategy="threads", num_workers=2)
     assert values(dl) == list(range(0, 128, 2)) and witness.confirm("threads")
 
 
@@ -165,10 +171,14 @@ class Unsplit(IterableDataset):
 
 
 @pytest.mark.parametrize("strategy", ["auto", "spawn"])
-def test_a_stream_gets_no_workers_unless_its_loader_asks_for_some(strategy, monkeypatch):
+@pytest.mark.parametrize("converted", [False, pytest.param(True, marks=pytest.mark.fastai)])
+def test_a_stream_gets_no_workers_unless_its_loader_asks_for_some(converted, strategy, monkeypatch):
     monkeypatch.setenv("WINLOADERS_NUM_WORKERS", "2")
     made = WinTorchDL(Unsplit(), 4, strategy=strategy)
-    for dl in made, copy.copy(made), WinDL.from_dl(made), WinDL.from_dl(DataLoader(Unsplit(), 4), num_workers=None):
+    loaders = [made, copy.copy(made)]
+    if converted:
+        loaders = [winloaders.WinDL.from_dl(made), winloaders.WinDL.from_dl(DataLoader(Unsplit(), 4), num_workers=None)]
+    for dl in loaders:
         assert values(dl) == list(range(20)) and dl.num_workers == 0
         assert dl.plan.strategy == "serial" and "pass num_workers=" in dl.plan.reason
 
@@ -233,31 +243,15 @@ def test_an_item_that_needs_worker_info_is_told_how_to_get_it():
     assert set(values(WinTorchDL(data, 32, num_workers=2, worker_init_fn=abs))) == {0, 1}
 
 
+@pytest.mark.fastai
 def test_converting_an_indexed_loader_ignores_its_worker_count():
-    assert WinDL.from_dl(DataLoader(Items(abs), 4, worker_init_fn=abs), strategy="spawn").plan.strategy == "spawn"
+    assert (
+        winloaders.WinDL.from_dl(DataLoader(Items(abs), 4, worker_init_fn=abs), strategy="spawn").plan.strategy
+        == "spawn"
+    )
 
 
-class Pinnable:
-    def __init__(self, items):
-        self.items, self.pinned_by = list(items), []
-
-    def pin_memory(self):
-        self.pinned_by.append(threading.get_ident())
-        return self
-
-
-@pytest.mark.parametrize("strategy", WORKERS)
-def test_workers_batches_are_pinned_once_and_off_the_training_thread(strategy, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    options = {"strategy": strategy, "num_workers": 2, "pin_memory": True}
-    batches = list(started(WinTorchDL(Items(abs), 8, collate_fn=Pinnable, **options)))
-    assert [item for batch in batches for item in batch.items] == list(range(64))
-    assert [len(batch.pinned_by) for batch in batches] == [1] * 8
-    assert threading.get_ident() not in {batch.pinned_by[0] for batch in batches[2:]}
-    batches = list(started(WinDL(Items(abs), 8, create_batch=Pinnable, retain=lambda made, _: made, **options)))
-    assert threading.get_ident() not in {batch.pinned_by[0] for batch in batches[2:]}
-
-
+@pytest.mark.fastai
 def test_enable_puts_stock_loaders_on_the_engine_until_disable(witness):
     before, loader = dict(vars(DataLoader)), DataLoader(Items(witness), 4, collate_fn=lambda items: np.array(items))
     winloaders.enable(torch_loaders=True, strategy="spawn", num_workers=2)

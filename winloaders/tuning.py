@@ -15,17 +15,17 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import pandas as pd
-import torch
 from fastprogress.fastprogress import progress_bar
 from torch.utils._pytree import tree_leaves
 
 from .analysis.graph import ObjectGraph
+from .engine.resume import read_random, write_random
 from .errors import WorkerFallbackWarning
 from .planning.options import Options
 from .snapshot.rollback import Rollback
 from .system.machine import Machine
 from .work.job import Job
-from .work.seeding import GLOBAL_GENERATORS, on_one_torch_thread, preserved
+from .work.seeding import on_one_torch_thread
 
 # %% ../nbs/api/09_tuning.ipynb #9da8bbf4
 class Timings(pd.DataFrame):
@@ -128,9 +128,9 @@ def _left_as_found(loader: Any, job: Job) -> Iterator[None]:
     "Keep the random streams, the order that a loader holds, and what the user's pipeline records."
     parts = [value for name, value in vars(loader).items() if name != "_planner"]
     rollback = Rollback(ObjectGraph(job, parts))
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    generators = read_random()
     try:
-        with preserved(GLOBAL_GENERATORS), torch.random.fork_rng(devices):
-            yield
+        yield
     finally:
+        write_random(generators)
         rollback.restore()

@@ -14,17 +14,20 @@ import torch
 from torch.utils.data import _utils
 
 from .requests import Reply
+from ..work.accelerator import available_accelerator, started_accelerator
 from ..work.job import TaskResult
 
 # %% ../../nbs/api/7_engine/07_pinning.ipynb #86eec092
 def pinner(pin_memory: bool) -> Callable[[Any], Any] | None:
     "torch's function that pins a batch, for the calling thread's GPU; `None` if there is nothing to do."
-    if not (pin_memory and torch.cuda.is_available()):
+    kind = available_accelerator() if pin_memory else ""
+    if kind in ("", "mps"):  # torch's own loader doesn't pin for MPS either
         return None
-    device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    module = torch.get_device_module(kind)
+    device = torch.accelerator.current_device_index() if started_accelerator() else None
 
     def pin(batch: Any) -> Any:
-        with torch.cuda.device(device) if device else nullcontext():  # a new thread starts on GPU 0
+        with module.device(device) if device else nullcontext():  # a new thread starts on GPU 0
             return _utils.pin_memory.pin_memory(batch)
 
     return pin

@@ -22,6 +22,7 @@ import torch
 
 from ..analysis.objects import variables_of
 from .compare import outline
+from ..work.accelerator import available_accelerator, started_accelerator
 from ..work.seeding import GENERATOR_TYPES, GLOBAL_GENERATORS, get_state, own_rank, set_state
 
 # %% ../../nbs/api/7_engine/03_resume.ipynb #0d638b0b
@@ -30,16 +31,21 @@ State = dict[str, Any]
 
 
 def read_random() -> list[Any]:
-    "The states of the global generators."
-    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
-    return [*map(get_state, GLOBAL_GENERATORS), *on_gpu]
+    "The states of the global generators, and then the accelerator's type and state if it is in use."
+    states = list(map(get_state, GLOBAL_GENERATORS))
+    if kind := started_accelerator():
+        states += [kind, torch.get_device_module(kind).get_rng_state()]
+    return states
 
 
 def write_random(states: Sequence[Any]) -> None:
+    "Restore what `read_random` gave. The state of another kind of accelerator is of no use here."
     for generator, state in zip(GLOBAL_GENERATORS, states):
         set_state(generator, state)
-    if len(states) > len(GLOBAL_GENERATORS) and torch.cuda.is_available():
-        torch.cuda.set_rng_state(states[-1].cpu())
+    if on_device := states[len(GLOBAL_GENERATORS) :]:
+        kind = on_device[0] if len(on_device) > 1 else "cuda"  # the first release with states named no type
+        if kind == available_accelerator():
+            torch.get_device_module(kind).set_rng_state(on_device[-1].cpu())
 
 
 class Sources:
