@@ -14,6 +14,8 @@ from support import Items, run_python, values
 
 from winloaders import WinDL
 
+pytestmark = pytest.mark.fastai
+
 
 class Shift(RandTransform):
     """Like a random crop, it keeps its draw on itself between an image and its mask."""
@@ -81,6 +83,16 @@ def test_only_the_stage_that_shares_an_unknown_object_is_locked():
         pass
     assert overlapped["transform"].is_set() and not overlapped["read"].is_set()
     assert "create_item runs under a lock" in dl.plan.reason
+
+
+UNRELATED = random.Random(0)
+
+
+def test_a_lock_leads_threads_to_no_generator_outside_the_pipeline():
+    before = UNRELATED.getstate()
+    dl = WinDL(Items(lambda index: SHIFT((index, index))), bs=4, strategy="threads", num_workers=2)
+    assert len(list(dl)) == 16 and "create_item runs under a lock" in dl.plan.reason
+    assert UNRELATED.getstate() == before
 
 
 def test_other_threads_see_no_change_and_the_routing_is_undone():

@@ -80,11 +80,12 @@ class ThreadWorker(Worker):
     def load(self, session: Session) -> Failure | None:
         self._session = session.number
         try:
-            job, lock = self.copies.make(self._resources, sharing_lock)
+            job = self.copies.make(self._resources)
             job.start()
             graph = ObjectGraph(job, bulk=Bulk())
-            lock = _KeepingGenerators(self.shared_generators) if lock and self.shared_generators else lock
             places = watched_places(job, graph)
+            lock = self.copies.put_under(job, sharing_lock)  # last, since through it a walk would reach all the program
+            lock = _KeepingGenerators(self.shared_generators) if lock and self.shared_generators else lock
             self._runner = Runner(job, self.settings, graph.generators(), self._progress, session.number, lock, places)
         except BaseException as error:
             return Failure.of(error)

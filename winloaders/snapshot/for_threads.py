@@ -104,12 +104,21 @@ class Copies:
             self._pickle(unsafe)  # an object that is also reached through an attribute stays one object
         self.locked = {**self.stages_holding(unsafe), **(written or {})}  # `''` stands for whole items
 
-    def make(self, cleanup: ExitStack, lock: Any) -> tuple[Job, Any]:
-        "A copy, and the lock to hold round each of its items and batches, if it needs one."
-        job = self._copy(cleanup)
-        for name in () if "" in self.locked else self.locked:
+    def make(self, cleanup: ExitStack) -> Job:
+        "A copy. What it opens is closed by `cleanup`."
+        token = opened.set(cleanup)
+        try:
+            return self._table.reader(self._data).load()
+        finally:
+            opened.reset(token)
+
+    def put_under(self, job: Job, lock: Any) -> Any:
+        "Make the copy `job` take `lock` where it must. Returns the lock if it is for whole items and batches."
+        if "" in self.locked:
+            return lock
+        for name in self.locked:
             job.lock_stage(name, lock)
-        return job, lock if "" in self.locked else None
+        return None
 
     def note(self) -> str:
         "What the user should know about the lock."
@@ -146,14 +155,7 @@ class Copies:
 
     def _try_copy(self) -> None:
         with ExitStack() as cleanup:
-            self._copy(cleanup)
-
-    def _copy(self, cleanup: ExitStack) -> Job:
-        token = opened.set(cleanup)
-        try:
-            return self._table.reader(self._data).load()
-        finally:
-            opened.reset(token)
+            self.make(cleanup)
 
     def _refuse_iterators(self) -> None:
         "A trial would use up a native iterator, and no rollback can rewind one."
