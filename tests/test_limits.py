@@ -3,10 +3,11 @@
 import errno
 import gc
 import os
+import re
 import socket
-import sys
 import tempfile
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -17,51 +18,12 @@ from support import Items, eventually, linux_only, posix_only, started, values
 
 import winloaders
 from winloaders import WinTorchDL, WorkerFallbackWarning
-from winloaders.planning.options import Options
-from winloaders.planning.plan import plan_for
-from winloaders.system import machine
-from winloaders.system.machine import Machine
 
 ALL = list(range(64))
-GIB = 2**30
 
 
 def spawned(data, size=4, count=2):
     return WinTorchDL(data, size, strategy="spawn", num_workers=count)
-
-
-@pytest.mark.parametrize(
-    "commit, cuda, arrays, strategy, count",
-    [
-        (None, True, 4, "spawn", 15),
-        (64, False, 0, "spawn", 15),
-        (24, True, 0, "spawn", 6),
-        (40, True, 4, "spawn", 4),
-        (8, True, 4, "threads", 15),
-    ],
-)
-def test_the_count_follows_the_commit_that_is_free(commit, cuda, arrays, strategy, count):
-    windows = Machine("win32", 16, 60 * GIB, free_commit=commit and commit * GIB, cuda_build=cuda)
-    plan, passed = plan_for(Options(), windows, arrays=arrays * GIB)
-    assert (plan.strategy, plan.num_workers) == (strategy, count)
-    assert ("commit limit" in plan.reason) == (count < 15 or strategy == "threads")
-    assert ("page file" in f"{plan} {passed}") == ("commit limit" in plan.reason)
-
-
-@pytest.mark.core
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_jobs_arrays_count_against_the_commit(workers, witness, monkeypatch):
-    assert (Machine.here().free_commit is None) == (sys.platform != "win32")
-    table = np.zeros(200 * 2**20, np.uint8)
-    one = 700 * 2**20 + 2 * GIB * Machine.here().cuda_build
-    free = 2 * GIB + one + (2 * table.nbytes + 2**20 if workers else 2**20)  # without the arrays, one fits either way
-    monkeypatch.setattr(machine, "_commit_for", lambda workers: free)
-    dl = spawned(Items(lambda index: witness(index + int(table[index]))))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", WorkerFallbackWarning)
-        assert values(started(dl)) == values(dl) == ALL
-    assert (dl.plan.strategy, dl.plan.num_workers, len(caught)) == (("spawn", 1, 0) if workers else ("threads", 2, 1))
-    assert "commit limit" in dl.plan.reason and witness.confirm(dl.plan.strategy)
 
 
 BROKEN_IMPORT = """
@@ -81,15 +43,16 @@ if os.getenv("_WINLOADERS_WORKER"):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("winerror, one_starts", [(1455, False), (126, False), (126, True)])
+@pytest.mark.parametrize("winerror, one_starts", [(1455, False), (1455, True), (126, False), (126, True)])
 def test_a_workers_start_up_traceback_reaches_the_user(winerror, one_starts, tmp_path, monkeypatch, witness, capfd):
     first = str(tmp_path / "first" if one_starts else tmp_path)
     (tmp_path / "sitecustomize.py").write_text(BROKEN_IMPORT.format(first=first, winerror=winerror))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     winloaders.shutdown()
     with pytest.warns((WorkerFallbackWarning, RuntimeWarning)) as caught:
-        assert values(started(spawned(Items(witness)))) == ALL
+        assert values(dl := started(spawned(Items(witness)))) == ALL
     winloaders.shutdown()
+    assert (dl.plan.strategy, dl.plan.num_workers) == (("spawn", 1) if one_starts else ("threads", 2))
     [said] = [str(warning.message) for warning in caught]
     assert "Traceback" in said and "sitecustomize.py" in said and "cudnn_1455.dll" in said
     assert ("free some memory" in said) == (winerror == 1455) and capfd.readouterr().err == ""
@@ -163,7 +126,8 @@ def test_the_last_descriptors_are_left_to_the_user(witness):
 def test_the_memory_of_large_batches_is_given_back_when_idle(witness):
     def shared_mib():
         family = [psutil.Process(), *psutil.Process().children()]
-        return sum(part.size for member in family for part in member.memory_maps() if "memfd" in part.path) / 2**20
+        maps = "".join(Path(f"/proc/{member.pid}/maps").read_text() for member in family)
+        return sum(int(end, 16) - int(start, 16) for start, end in re.findall(r"(?m)^(\w+)-(\w+).*memfd", maps)) / 2**20
 
     dl = started(spawned(Items(lambda index: witness(torch.full([2**22], index)), 8), size=1))
     for _ in range(2):

@@ -84,9 +84,12 @@ class Epoch:
     @contextmanager
     def supervised(self, executor: Executor, size: int) -> Iterator[Supervisor]:
         "Up to `size` workers on `executor`'s snapshot."
-        with executor.open(size) as session:
+        one_first = self.planner.measures_first
+        with executor.open(1 if one_first else size) as session:
             session.on_answer = partial(pin_answer, self.pin) if self.pin else None
-            yield Supervisor(session, self.job, executor.strategy, self.planner.shrink)
+            supervisor = Supervisor(session, self.job, executor.strategy, self.planner.shrink)
+            supervisor.full_size = self.planner.size_by_measure if one_first else None
+            yield supervisor
 
     def with_fallback(self, attempt: Callable[[Executor | None, int], Attempt]) -> Generator[Any, None, None]:
         "Run `attempt(executor, workers)` with the best strategy, and again with the next whenever one is ruled out."

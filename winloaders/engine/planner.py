@@ -21,7 +21,7 @@ from ..executors.pool import Executor
 from ..executors.processes import machine_for_spawn, spawned_workers
 from ..planning.causes import ALL_WORKERS, Cause, RuledOut, no_room
 from ..planning.options import Options
-from ..planning.plan import Cost, WorkerPlan, plan_for
+from ..planning.plan import Cost, WorkerPlan, commit_of_one, plan_for, worker_count
 from ..system.machine import Machine
 from ..work.job import Job
 from ..work.runner import EpochSettings
@@ -39,6 +39,50 @@ class Findings:
     scratch: frozenset[str] = frozenset()
     set_up: dict[int, tuple[str, str]] = field(default_factory=dict)  # by slot, a persistent job's key and its worker
 
+# %% ../../nbs/api/7_engine/04_planner.ipynb #3c6e2a94
+class _Counts:
+    "Revises the number of workers in a plan."
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.arrays = 0  # the bytes of those in the latest snapshot
+        self.most: dict[str, tuple[int, str]] = {}  # where only so many workers could start, and why
+
+    def capped(self, plan: WorkerPlan) -> WorkerPlan:
+        count, why = self.most.get(plan.strategy, (plan.num_workers, ""))
+        if count >= plan.num_workers:
+            return plan
+        return _with_count(plan, count, f"Only {count} could start ({why}).")
+
+    def for_waiting(self, plan: WorkerPlan, cost: Cost) -> WorkerPlan:
+        count = self._on(machine_for_spawn(), plan, cost) if cost.waits else 0
+        if count <= plan.num_workers:
+            return plan
+        return _with_count(plan, count, "Items wait on storage, so each core gets two workers.")
+
+    def rests_on_estimate(self, plan: WorkerPlan, machine: Machine, cost: Cost | None) -> bool:
+        "Would fewer workers fit if each committed twice what we expect?"
+        if plan.strategy != "spawn" or machine.free_commit is None or machine.worker_commit:
+            return False
+        return self._on(replace(machine, worker_commit=2 * commit_of_one(machine)), plan, cost) < plan.num_workers
+
+    def by_measure(self, plan: WorkerPlan, cost: Cost | None) -> WorkerPlan:
+        machine = machine_for_spawn()
+        free = (machine.free_commit or 0) + self.arrays  # their copy has been made since the plan
+        count = max(1, self._on(replace(machine, free_commit=free), plan, cost))
+        if not machine.worker_commit or count == plan.num_workers:
+            return plan
+        taken = machine.worker_commit / 2**30
+        return _with_count(plan, count, f"The first worker took {taken:.1f} GiB of commit, so {count} can run.")
+
+    def _on(self, machine: Machine, plan: WorkerPlan, cost: Cost | None) -> int:
+        count, _ = worker_count(plan.strategy, self._options, machine, cost, spawned_workers(), self.arrays)
+        return self.capped(replace(plan, num_workers=count)).num_workers
+
+
+def _with_count(plan: WorkerPlan, count: int, why: str) -> WorkerPlan:
+    return replace(plan, num_workers=count, reason=f"{plan.reason} {why}")
+
 # %% ../../nbs/api/7_engine/04_planner.ipynb #1153bb96
 class Planner:
     "Chooses a loader's strategy for each epoch. It holds no reference to the loader."
@@ -52,12 +96,12 @@ class Planner:
         self.cost: Cost | None = None
         self.slowest_item = 0.0  # seconds, among those that the check made
         self.crashed = False  # an item has crashed workers, so the main process must never meet it
+        self.measures_first = False  # one worker starts alone, and the count follows from what it commits
         self.findings, self.bookmark = Findings(), Bookmark()
         self.bulk: list[Plain] = []  # that the latest graph found
         self._shape: object = None
-        self._arrays = 0  # the bytes of those in the latest snapshot
+        self._counts = _Counts(options)
         self._causes: list[Cause] = []  # found while loading; they hold until the pipeline changes
-        self._most: dict[str, tuple[int, str]] = {}  # where only so many workers could start, and why
 
     @property
     def serial(self) -> bool:
@@ -91,8 +135,8 @@ class Planner:
     def shrink(self, count: int, why: str) -> None:
         "Record that only `count` workers could start."
         assert self.plan
-        self._most[self.plan.strategy] = (count, why)
-        self._adopt(self._capped(self.plan))
+        self._counts.most[self.plan.strategy] = (count, why)
+        self._adopt(self._counts.capped(self.plan))
 
     def choose(
         self, job: Job, graph: ObjectGraph, settings: EpochSettings, commit: bool = True
@@ -101,32 +145,30 @@ class Planner:
         causes = [] if self.serial else [*causes_in(graph), *self._causes]
         machine = machine_for_spawn()
         plan, passed, executor = _best(self, machine, causes, job, graph, settings)
-        self._arrays = executor.array_bytes if executor else 0
-        plan, note = self._capped(plan), executor.note if executor else ""
+        self._counts.arrays = executor.array_bytes if executor else 0
+        plan, note = self._counts.capped(plan), executor.note if executor else ""
         plan = replace(plan, reason=f"{plan.reason} {note}".strip())
         if commit:
             announce(self.options, machine, plan, passed, note, self.warned)
             self._adopt(plan)
+            self.measures_first = self._counts.rests_on_estimate(plan, machine, self.cost)
         return plan, executor
 
     def retune(self) -> WorkerPlan:
         "Revise the plan now that `cost` is measured: to serial, or to more workers."
-        assert self.plan
-        causes = [Cause(frozenset(EXECUTORS) - {self.plan.strategy}, "")]
-        tuned, _ = plan_for(self.options, machine_for_spawn(), causes, self.cost, spawned_workers(), self._arrays)
-        tuned = self._capped(tuned)
-        if tuned.strategy == "serial" and self.cheap:
-            self._adopt(tuned)
-        elif tuned.num_workers > self.plan.num_workers:
-            reason = f"{self.plan.reason} Items wait on storage, so each core gets two workers."
-            self._adopt(replace(self.plan, num_workers=tuned.num_workers, reason=reason))
+        assert self.plan and self.cost
+        if self.stays_serial:
+            self._adopt(plan_for(self.options, machine_for_spawn(), cost=self.cost)[0])
+        else:
+            self._adopt(self._counts.for_waiting(self.plan, self.cost))
         return self.plan
 
-    def _capped(self, plan: WorkerPlan) -> WorkerPlan:
-        count, why = self._most.get(plan.strategy, (plan.num_workers, ""))
-        if count >= plan.num_workers:
-            return plan
-        return replace(plan, num_workers=count, reason=f"{plan.reason} Only {count} could start ({why}).")
+    def size_by_measure(self) -> int:
+        "The number of workers, now that the first is up."
+        assert self.plan
+        self.measures_first = False
+        self._adopt(self._counts.by_measure(self.plan, self.cost))
+        return self.plan.num_workers
 
     def _adopt(self, plan: WorkerPlan) -> None:
         if plan != self.plan:

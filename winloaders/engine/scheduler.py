@@ -157,6 +157,7 @@ class Scheduler:
             check.verify()
             if stream.inspector.unexplained(writes) or check.found_caches:  # the snapshot is from before that
                 raise StartAgain
-            supervisor.session.grow(max(0, plan.num_workers - size) if plan else 0)
+            if check.thorough and self._planner.plan:  # which may now have more workers
+                supervisor.session.grow_to(self._planner.plan.num_workers)
             supervisor.hangs.item_seconds = patience(epoch, strategy) if strategy == "fork" else math.inf
             yield from starmap(self._meter.count, stream.results())

@@ -33,6 +33,7 @@ class Worker:
 
     name = "A worker"
     gives_way = False  # to the main process, while it starts
+    commit = 0  # on Windows, the bytes that it took with its latest job, without that job's arrays
 
     def start(self) -> None: ...
 
@@ -120,9 +121,9 @@ class Session:
             self.probe = request
             self.pool.changed.notify_all()
 
-    def grow(self, more: int) -> None:
+    def grow_to(self, size: int) -> None:
         with self.pool.changed:
-            self.size += more
+            self.size = max(self.size, size)
             self.pool.changed.notify_all()
 
     def give_up(self, slot: int) -> None:

@@ -25,6 +25,7 @@ from ..snapshot.for_spawn import JobMessage, PickledJob
 from ..system.channel import Channel
 from ..system.interrupts import uninterrupted
 from ..system.launch import Process, describe_exit, fill_standard_descriptors, fork, spawn
+from ..system.machine import commit_of
 from ..system.priority import set_idle
 from ..system.shared_memory import Block
 from ..system.watchdog import OUT_OF_MEMORY, Status, ask_for_stack
@@ -162,6 +163,8 @@ class ProcessWorker(_Process):
         large |= dict.fromkeys(self._keys & {*large, *job.wanted_keys()})
         failure = self._ask(session, ("load", session.number, job.settings, message, large), pickled.attachments)
         self._keys = set() if failure else set(large)
+        if self._process and not failure:
+            self.commit = max(0, commit_of(self._process.pid) - pickled.array_bytes)
         return failure
 
     def run(self, session: Session, request: Any) -> Any:

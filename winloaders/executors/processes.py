@@ -110,7 +110,9 @@ def spawned_workers() -> int:
 def machine_for_spawn() -> Machine:
     "This computer, with what the spawned workers have committed counted as theirs to use again."
     workers: list[Any] = [owner.worker for owner in list(_spawned.pool.owners.values())]
-    return Machine.here(worker._process.pid for worker in workers if worker._process)
+    machine = Machine.here(worker._process.pid for worker in workers if worker._process)
+    measured = max((worker.commit for worker in workers), default=0)
+    return replace(machine, worker_commit=measured or None)
 
 
 def spawned_are_importing() -> bool:

@@ -42,6 +42,7 @@ class _Answers:
         self._outcomes: dict[Any, Any] = {}
         self._asked: set[Any] = set()  # wanted whatever `want` says
         self.probed: deque[Any] = deque()  # the answers to the session's probe, each ahead of that worker's others
+        self.full_size: Callable[[], int] | None = None  # is asked for, once the first worker has loaded the job
         self._recovery, self.hangs = Recovery(session, job, strategy, shrunk), HangWatch(session, job, strategy)
 
     def want(self, requests: Iterable[Any]) -> None:
@@ -89,6 +90,9 @@ class _Answers:
             self._outcomes[event.request] = event.outcome
         elif event.request is None and event.outcome is not None:
             self._recovery.refused(event.slot, event.outcome)
+        elif event.request is None and self.full_size:
+            self.session.grow_to(self.full_size())
+            self.full_size = None
 
 # %% ../../nbs/api/6_executors/9_supervisor.ipynb #2cad3ef5
 class Supervisor(_Answers):
@@ -120,7 +124,7 @@ class Supervisor(_Answers):
         self.session.spare_cores = None
         self._hurry()
         self.poll(0)
-        while self.ready() < self.session.size:
+        while self.full_size or self.ready() < self.session.size:
             self.poll(0.1)
 
     def outcome(self, request: Any, limit: float = 0, per_item: bool = False) -> Any:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MOVE_SECONDS', 'MOVE_BYTES_PER_SECOND', 'EPOCH_SECONDS', 'WORKER_BYTES', 'CUDA_COMMIT', 'MOST_WORKERS',
-           'FALLBACK_ORDER', 'WorkerPlan', 'Cost', 'first_choice', 'plan_for']
+           'FALLBACK_ORDER', 'WorkerPlan', 'Cost', 'commit_of_one', 'worker_count', 'first_choice', 'plan_for']
 
 # %% ../../nbs/api/2_planning/3_plan.ipynb #23bd1854
 import math
@@ -43,6 +43,11 @@ class Cost:
     batches: float = math.inf  # in an epoch
 
     @property
+    def waits(self) -> bool:
+        "Do items spend much of their time waiting, as for storage?"
+        return self.busy < 0.6
+
+    @property
     def cheap(self) -> bool:
         "Is making a batch faster than getting it from a worker?"
         return self.seconds < MOVE_SECONDS + self.size / MOVE_BYTES_PER_SECOND + EPOCH_SECONDS / self.batches
@@ -54,24 +59,32 @@ MOVE_SECONDS, MOVE_BYTES_PER_SECOND, EPOCH_SECONDS = 0.0015, 1e9, 0.06
 WORKER_BYTES = {"spawn": 700 * 2**20, "fork": 200 * 2**20}
 
 
-CUDA_COMMIT = 2 * 2**30  # an estimate of what the libraries of a CUDA build commit in each process, without using it
+CUDA_COMMIT = 2**29  # the writable sections of a CUDA build's libraries, which each process commits without using
 
 
-def _by_commit(machine: Machine, arrays: int) -> int:
+def _commit_in_reach(machine: Machine) -> int:
+    "What is free, and what the page files can add. If that isn't known, Windows most likely manages them."
+    growth = 2 * machine.free_memory if machine.commit_growth is None else machine.commit_growth
+    return (machine.free_commit or 0) + growth
+
+
+def commit_of_one(machine: Machine) -> int:
+    "What a spawned worker commits, without its job's arrays."
+    return machine.worker_commit or WORKER_BYTES["spawn"] + CUDA_COMMIT * machine.cuda_build
+
+
+def _by_commit(options: Options, machine: Machine, arrays: int) -> int:
     "How many spawned workers Windows can commit memory for. A quarter, and at least 2 GiB, is left for training."
-    if machine.free_commit is None:
+    if machine.free_commit is None or options.num_workers is not None:
         return MOST_WORKERS
-    share = machine.free_commit // machine.ranks - arrays  # the copy that they all map
-    return (share - max(2**31, share // 4)) // _commit_of_one(machine, arrays)
-
-
-def _commit_of_one(machine: Machine, arrays: int) -> int:
-    return WORKER_BYTES["spawn"] + CUDA_COMMIT * machine.cuda_build + arrays
+    share = _commit_in_reach(machine) // machine.ranks - arrays  # the copy that they all map
+    return (share - max(2**31, share // 4)) // (commit_of_one(machine) + arrays)
 
 
 def _commit_text(machine: Machine, arrays: int) -> str:
-    free, each = (machine.free_commit or 0) / 2**30, _commit_of_one(machine, arrays) / 2**30
-    return f"{free:.1f} GiB are free, and each worker takes about {each:.1f}"
+    free, each = _commit_in_reach(machine) / 2**30, (commit_of_one(machine) + arrays) / 2**30
+    how = "measured" if machine.worker_commit else "estimated"
+    return f"{free:.1f} GiB can be had, and each worker is {how} to take {each:.1f}"
 
 
 def _machine_causes(options: Options, machine: Machine, running: int, arrays: int) -> list[Cause]:
@@ -86,10 +99,12 @@ def _machine_causes(options: Options, machine: Machine, running: int, arrays: in
         if _affordable(strategy, machine, running) < 1:
             what = "There is too little free memory for a worker process."
             causes.append(Cause(frozenset({strategy}), what, "To use processes, free some memory.", expected=True))
-    if _by_commit(machine, arrays) < 1:
+    if _by_commit(options, machine, arrays) < 1:
         what = "Windows' commit limit leaves no room for a worker process beside the training."
-        fix = "To use processes, enlarge the page file" + ", or open large arrays with mmap_mode='r'" * bool(arrays)
-        causes.append(Cause(frozenset({"spawn"}), what, f"{fix}.", detail=f"{_commit_text(machine, arrays)}."))
+        fix = "To use processes, enlarge the page file, or pass num_workers= to try them anyway."
+        if arrays:
+            fix += " Arrays that are opened with mmap_mode='r' take no commit."
+        causes.append(Cause(frozenset({"spawn"}), what, fix, detail=f"{_commit_text(machine, arrays)}."))
     return causes
 
 
@@ -100,7 +115,7 @@ def _affordable(strategy: str, machine: Machine, running: int) -> int:
 MOST_WORKERS = 61  # what Windows can wait on; no loader gains from more
 
 
-def _count(
+def worker_count(
     strategy: str, options: Options, machine: Machine, cost: Cost | None, running: int, arrays: int
 ) -> tuple[int, str]:
     "How many workers to use, and why."
@@ -111,13 +126,13 @@ def _count(
         count = min(16, cores if cores <= 4 else cores - 1)
         shared = f", shared by {machine.ranks} ranks" if machine.ranks > 1 else ""
         why = f"The machine has {machine.cores} usable core{'s' * (machine.cores > 1)}{shared}."
-        if cost and cost.busy < 0.6:
+        if cost and cost.waits:
             count, why = 2 * count, f"{why} Items wait on storage, so each core gets two workers."
     if count > (most := min(MOST_WORKERS, max(16, 4 * cores))):
         count, why = most, f"{why} Capped at {most}, since more would only compete for {cores} cores."
     if strategy in WORKER_BYTES and count > (most := _affordable(strategy, machine, running)):
         count, why = most, f"{why} Capped at {most} by free memory."
-    if strategy == "spawn" and count > (most := _by_commit(machine, arrays)):
+    if strategy == "spawn" and count > (most := _by_commit(options, machine, arrays)):
         limit = f"Windows' commit limit: {_commit_text(machine, arrays)}. A larger page file allows more"
         count, why = most, f"{why} Capped at {most} by {limit}."
     return count, why
@@ -161,7 +176,7 @@ def plan_for(
     why = " ".join(cause.what for cause in passed) or _why_first(options, machine)
     if strategy == "serial":
         return WorkerPlan(strategy, 0, why), passed
-    count, why_count = _count(strategy, options, machine, cost, running, arrays)
+    count, why_count = worker_count(strategy, options, machine, cost, running, arrays)
     return WorkerPlan(strategy, count, f"{why} {why_count}"), passed
 
 
