@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import sys
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ from torch import nn
 import winloaders
 from winloaders import WinDataLoaders, WinImageDataLoaders, WinTextDataLoaders
 
+pytestmark = pytest.mark.fastai
 SQUISH = vision.Resize(16, "squish")
 WORDS = ["the", "a", "tulip", "rose", "grows", "wilts", "in", "near", "garden", "field"]
 
@@ -249,7 +251,8 @@ def test_tokenizing_a_folder_gives_stocks_vocabulary(tmp_path, monkeypatch, witn
     function = core.parallel_tokenize
     ours = WinTextDataLoaders.from_folder(tmp_path / "ours", **keywords, strategy="threads", num_workers=2)
     assert core.parallel_tokenize is function and witness.confirm("threads")
-    monkeypatch.setattr(core, "parallelable", lambda *arguments: False)
+    for module in core, sys.modules["fastcore.parallel"]:  # where stock asks, by fastai's version
+        monkeypatch.setattr(module, "parallelable", lambda *arguments: False)
     stock = TextDataLoaders.from_folder(tmp_path / "stock", **keywords, num_workers=0)
     assert ours.vocab[0] == stock.vocab[0]
     for file in (tmp_path / "stock_tok").rglob("*.txt"):

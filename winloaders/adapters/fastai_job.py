@@ -27,11 +27,12 @@ from ..work.job import SKIPPED, Job, describe_item
 
 # %% ../../nbs/api/8_adapters/10_fastai_job.ipynb #f598143b
 _MAIN_ONLY = {"after_batch", "before_iter", "after_iter", "get_idxs", "shuffle_fn", "sample", "fake_l", "it"}
+_RECORDS = {"_DataLoader__idxs", "__stored_args__"}  # of the epoch's order, and in older fastcores of the arguments
 
 
 def _worker_state(loader: DataLoader) -> dict[str, Any]:
     state = variables_of(loader).items()
-    return {name: value for name, value in state if name not in _MAIN_ONLY and name != "_DataLoader__idxs"}
+    return {name: value for name, value in state if name not in _MAIN_ONLY and name not in _RECORDS}
 
 
 def _reduce_loader(loader: DataLoader) -> Any:

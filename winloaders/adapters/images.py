@@ -68,6 +68,14 @@ def _created_by(step: Any) -> Any:
     return kind if kind and kind._open_args in ({"mode": "RGB"}, {"mode": "L"}) else None
 
 
+def _has_own_code(step: Any) -> bool:
+    "Was `step` given a function? Older fastais also keep its class's own `before_call` on it."
+    return any(
+        callable(value) and getattr(value, "__func__", value) is not getattr(type(step), name, None)
+        for name, value in vars(step).items()
+    )
+
+
 def _each_part(change: Callable[[Any], Any], item: Any) -> Any:
     if type(item) is not tuple:
         return change(item)
@@ -102,7 +110,7 @@ class ImageSteps:
         self.obstacle = next(_obstacles(loader), "") if self.readers or self.resizes else "no step is one that we know"
 
     def _role(self, step: Any) -> str:
-        if (kind := type(step)) not in self._known or any(map(callable, vars(step).values())):
+        if (kind := type(step)) not in self._known or _has_own_code(step):
             return ""
         if kind is ToTensor:
             return "converts" if step.split_idx is None else ""
