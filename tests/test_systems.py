@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import WINDOWS, Items, eventually, run_python, started, values
+from support import WINDOWS, Items, eventually, started, values
 
 import winloaders
 from winloaders import WinTorchDL, WorkerFallbackWarning, diagnosis, on_worker_start, register, registry
@@ -178,11 +178,3 @@ def same(index: Missing): return index
     exec(source, script := {"__name__": "__main__"})
     make, same = script["make"], register(script["same"])
     assert on_processes(lambda index: same(make(index)), witness)
-
-
-def test_a_newer_library_gets_one_warning(tmp_path):
-    (tmp_path / "torch-3.1.0.dist-info").mkdir()
-    (tmp_path / "torch-3.1.0.dist-info" / "METADATA").write_text("Name: torch\nVersion: 3.1.0\n")
-    code = "from winloaders import WinTorchDL, per_worker; print(len(list(WinTorchDL(range(4)))))"
-    result = run_python("-c", code, cwd=tmp_path)
-    assert result.stdout == "4\n" and result.stderr.count("torch 3.1.0 is newer than winloaders knows") == 1

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../nbs/api/21_init.ipynb #ddb77c2c
+from contextlib import nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -76,10 +77,12 @@ def __getattr__(name: str) -> Any:
         return import_module("winloaders.portable")
     if name not in _HOMES:
         raise AttributeError(f"module 'winloaders' has no attribute {name!r}")
-    if name != "doctor":  # it reports such problems itself
-        needed = ("torch", "fastai") if _HOMES[name] in _WITH_FASTAI else ("torch",)
-        import_module("winloaders.system.versions").require_supported(*needed)
-    value = globals()[name] = getattr(import_module(f"winloaders.{_HOMES[name]}"), name)
+    versions = import_module("winloaders.system.versions")
+    if _HOMES[name] in _WITHOUT_FASTAI:  # the doctor reports such problems itself
+        versions.require("torch")
+    with versions.importing_fastai() if _HOMES[name] in _WITH_FASTAI else nullcontext():
+        module = import_module(f"winloaders.{_HOMES[name]}")
+    value = globals()[name] = getattr(module, name)
     return value
 
 

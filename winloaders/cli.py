@@ -16,7 +16,7 @@ from pathlib import Path
 from . import __version__
 from .errors import WorkerError
 from .planning.options import STRATEGIES
-from .system.versions import require_supported
+from .system.versions import importing_fastai
 
 # %% ../nbs/api/19_cli.ipynb #9a76386e
 def _positive(text: str) -> int:
@@ -72,8 +72,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if given.command == "cache":
             _cache(given.folder, given.clear)
             return 0
-        require_supported("torch", "fastai")
-        from winloaders.demo import run_demo
+        with importing_fastai():
+            from winloaders.demo import run_demo
 
         run_demo(given.folder, given.epochs, strategy=given.strategy, num_workers=given.num_workers)
     except (ImportError, OSError, ValueError, WorkerError) as error:

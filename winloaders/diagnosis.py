@@ -45,7 +45,8 @@ def gpu_advice(seen: list[str], cards: list[str], cuda_build: str | None) -> str
     if cuda_build is None:
         return (
             f"This machine has a GPU ({cards[0]}), but torch is a CPU build. Run `pip uninstall torch torchvision`, "
-            "then install the CUDA build with the command from https://pytorch.org/get-started/locally/."
+            "then install the CUDA build with the command from https://pytorch.org/get-started/locally/, "
+            f'with "{versions.TORCH_FOR_FASTAI}" in place of torch.'
         )
     return (
         f"torch (CUDA {cuda_build}) can't use the {cards[0]}. Update the NVIDIA driver, and check CUDA_VISIBLE_DEVICES."
@@ -55,10 +56,14 @@ def gpu_advice(seen: list[str], cards: list[str], cuda_build: str | None) -> str
 def _gpu() -> dict[str, Any]:
     import torch
 
-    seen = (
-        [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
-    )
-    seen += ["Apple MPS"] if torch.backends.mps.is_available() else []
+    from winloaders.work.accelerator import available_accelerator
+
+    seen = []
+    if (kind := available_accelerator()) == "mps":
+        seen = ["Apple MPS"]
+    elif kind:
+        module = torch.get_device_module(kind)
+        seen = [module.get_device_name(number) for number in range(module.device_count())]
     cards = _nvidia_cards()
     return {
         "torch_sees": seen,
@@ -68,28 +73,34 @@ def _gpu() -> dict[str, Any]:
     }
 
 # %% ../nbs/api/17_diagnosis.ipynb #4233a518
-def _load_with(strategy: str, limit: float) -> None:
+def _load_with(strategy: str, limit: float, fastai: bool) -> None:
     import torch
 
-    from winloaders.loaders import WinDL
+    import winloaders
 
     def make(index: int) -> Any:
         return torch.full((8192,), index)
 
     options: dict[str, Any] = {"strategy": strategy, "num_workers": 2, "fallback": False, "timeout": limit}
-    loader = WinDL(range(48), bs=4, after_item=make, **options)
+    loader: Any
+    if fastai:
+        loader = winloaders.WinDL(range(48), bs=4, after_item=make, **options)
+    else:
+        loader = winloaders.WinTorchDL(
+            range(48), 4, collate_fn=lambda batch: torch.stack([*map(make, batch)]), **options
+        )
     if torch.cat(list(loader))[:, -1].tolist() != list(range(48)):
         raise RuntimeError("The batches were wrong.")
     if loader.plan.strategy != strategy:
         raise RuntimeError(f"It loaded with {loader.plan}")
 
 
-def _trial(strategy: str, limit: float) -> dict[str, Any]:
+def _trial(strategy: str, limit: float, fastai: bool = True) -> dict[str, Any]:
     problems: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def attempt() -> None:
         try:
-            _load_with(strategy, limit)
+            _load_with(strategy, limit, fastai)
             problems.put("")
         except BaseException as error:
             problems.put(f"{type(error).__name__}: {error}")
@@ -108,7 +119,7 @@ class Report(dict[str, Any]):
     def __repr__(self) -> str:
         rows = [("System", self["os"])]
         for name, found in self["versions"].items():
-            rows.append((name, f"{found['version']}, {found['problem'] or 'supported'}"))
+            rows.append((name, f"{found['version']}: {found['problem']}" if found["problem"] else found["version"]))
         if gpu := self.get("gpu"):
             rows.append(("GPU", " ".join([", ".join(gpu["torch_sees"]) or "torch sees none.", gpu["advice"]]).strip()))
         rows += [
@@ -117,6 +128,8 @@ class Report(dict[str, Any]):
         ]
         if (commit := self.get("free_commit")) is not None:
             rows.append(("Commit", f"{commit / 2**30:.1f} GiB of memory and page file can still be promised"))
+        if (growth := self.get("commit_growth")) is not None:
+            rows.append(("Page file", f"can grow by {growth / 2**30:.1f} GiB"))
         if shared := self.get("shared_memory"):
             rows.append(("Shared memory", shared))
         if plan := self.get("plan"):
@@ -128,7 +141,9 @@ class Report(dict[str, Any]):
                     f"works ({trial['seconds']} s)" if trial["ok"] else f"FAILED. {trial['problem']}",
                 )
             )
-        verdict = "Loading works." if self["ok"] else f"Loading is broken. {self['problem']}"
+        verdict = self["problem"] or "Loading works."
+        if self.get("advice"):
+            verdict += f"\nTo mend the versions above:\n{self['advice']}"
         return "\n".join([*(f"{name:16} {text}" for name, text in rows), "", verdict])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
@@ -139,27 +154,46 @@ def doctor(timeout: float = 120) -> Report:
     "Check versions, GPU and memory, and try each strategy for up to `timeout` seconds. See `report['ok']`."
     machine = Machine.here()
     report = Report(os=platform.platform(), versions=versions.findings(), cores=machine.cores, trials={})
-    report.update(
-        memory=psutil.virtual_memory().total, free_memory=machine.free_memory, free_commit=machine.free_commit
-    )
+    report.update(memory=psutil.virtual_memory().total, free_memory=machine.free_memory)
+    report.update(free_commit=machine.free_commit, commit_growth=machine.commit_growth)
     try:
-        versions.require_supported("torch", "fastai")
+        versions.require("torch")
         report.update(_examine(machine, timeout))
-    except Exception as error:  # torch or fastai may not even import
-        report.update(problem=f"{type(error).__name__}: {error}")
+    except Exception as error:  # torch may not even import
+        report.update(problem=f"Loading is broken. {type(error).__name__}: {error}")
     report["ok"] = not report["problem"]
+    doubts = [found for name, found in report["versions"].items() if found["problem"] and name != "Python"]
+    report["advice"] = versions.advice() if doubts and "Run: " not in report["problem"] else ""
     return report
 
 
+def _problem_with_fastai() -> str:
+    "Import all that our loaders use of fastai, and have stock fastai make a batch. Some versions only fail at that."
+    try:
+        with versions.importing_fastai():
+            vision = import_module("fastai.vision.all")
+            import_module("winloaders.applications")
+    except ImportError as error:
+        return str(error)
+    try:
+        blocks = vision.ImageBlock, vision.CategoryBlock
+        block = vision.DataBlock(blocks, get_y=lambda pixels: pixels.shape[2], item_tfms=vision.Resize(4))
+        block.dataloaders([vision.np.zeros((6, 8, 3), "uint8")] * 5, bs=2, num_workers=0, device="cpu").one_batch()
+    except Exception as error:
+        return f"fastai can't make a batch of images ({type(error).__name__}: {error}).\n{versions.advice()}"
+    return ""
+
+
 def _examine(machine: Machine, timeout: float) -> dict[str, Any]:
-    import_module("winloaders.loaders")  # so that no trial's time goes on it
     from winloaders.system.shared_memory import Block
 
+    import_module("winloaders.torch_loader")
+    fastai_problem = _problem_with_fastai()
     plan = plan_for(resolve({}), Machine.here())[0]  # which now knows the build of torch
     strategies = dict.fromkeys(
         ["serial", "threads", *(["fork"] if machine.platform == "linux" else []), "spawn", plan.strategy]
     )
-    trials = {strategy: _trial(strategy, timeout) for strategy in strategies}
+    trials = {strategy: _trial(strategy, timeout, fastai=not fastai_problem) for strategy in strategies}
     failed = [strategy for strategy in ("serial", plan.strategy) if not trials[strategy]["ok"]]
     shared = (
         "a 64 MiB block could be reserved" if Block.create(2**26) else "none to spare, so batches go through the pipe"
@@ -168,5 +202,9 @@ def _examine(machine: Machine, timeout: float) -> dict[str, Any]:
         shared += f"; /dev/shm has {shutil.disk_usage('/dev/shm').free / 2**30:.1f} GiB free"
     working = [strategy for strategy in reversed(trials) if trials[strategy]["ok"]]
     advice = f" Until that is mended, pass strategy={working[0]!r}." if working else ""
-    problem = f"The {failed[0]} trial failed.{advice}" if failed else ""
+    problem = ""
+    if failed:
+        problem = f"Loading is broken. The {failed[0]} trial failed.{advice}\n{fastai_problem}".strip()
+    elif fastai_problem:
+        problem = f"WinTorchDL works, but {fastai_problem}"
     return {"gpu": _gpu(), "shared_memory": shared, "plan": asdict(plan), "trials": trials, "problem": problem}

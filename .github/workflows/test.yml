@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 4 * * 1"  # weekly, since a new release of a library can break what passed
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -15,10 +18,6 @@ jobs:
       matrix:
         os: [windows-latest, macos-latest, ubuntu-latest]
         python: ["3.10", "3.14"]
-        include:
-          - os: ubuntu-latest
-            python: "3.11"
-            oldest: torch==2.6.0 fastai==2.8.12
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60
     steps:
@@ -28,11 +27,22 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: python -m pip install -e ".[dev]" ${{ matrix.oldest }}
+      - run: python -m pip install -e ".[dev]"
       - run: python -m pytest -n 2
       - run: python -m pytest -n 2 -m slow
-      - if: ${{ !matrix.oldest }}
-        run: python -m pip install -e ".[frameworks]" && python -m pytest -m frameworks
+      - run: python -m pip install -e ".[frameworks]" && python -m pytest -m frameworks
+
+  versions:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install uv
+      - run: scripts/test-versions
 
   lint:
     runs-on: ubuntu-latest
