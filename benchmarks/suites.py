@@ -217,7 +217,7 @@ def records(given: Namespace, source: workloads.Source) -> Tables:
         time.sleep(0.3)  # for every worker to have loaded the job
         return max(_cpu_seconds() - began, 0.01)  # the clock's step
 
-    for count in dict.fromkeys([source.count(200_000, least=300), source.count(1_000_000, least=300)]):
+    for count in dict.fromkeys([source.count(200_000, least=1000), source.count(1_000_000, least=1000)]):
         for kind, make in workloads.RECORDS.items():
             winloaders.shutdown()
             items = list(map(make, range(count)))

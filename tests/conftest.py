@@ -1,12 +1,15 @@
+import compileall
 import gc
 import os
 import threading
 from pathlib import Path
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # before torch: its idle threads would spin on another test's core
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import Witness, children, eventually, shared_blocks
+from support import ROOT, Witness, children, eventually, shared_blocks
 
 import winloaders
 from winloaders.executors.processes import spawned_workers
@@ -19,6 +22,23 @@ settings.load_profile("seeded")
 
 def owner_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("winloaders")]
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # hundreds of interpreters import these, and may not write bytecode
+        compileall.compile_dir(ROOT / "winloaders", quiet=1)
+        compileall.compile_dir(ROOT / "tests", maxlevels=0, quiet=1)
+
+
+def pytest_collection_modifyitems(items):
+    """Most of the time goes on imports, so order the tests for the kept workers to start as seldom as can be."""
+
+    def place(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        return "program" in marks, "fastai" not in marks, "restarts" in marks
+
+    items.sort(key=place)
+    gc.freeze()  # or each collection goes through all of fastai, here and in forked workers
 
 
 def pytest_runtest_setup(item):

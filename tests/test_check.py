@@ -10,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from numpy.random import rand
 from support import PROCESSES, WORKERS, Items, linux_only, started, values
 
-from winloaders import WinDL, WinTorchDL, WorkerError, WorkerFallbackWarning
+from winloaders import WinTorchDL, WorkerError, WorkerFallbackWarning
 from winloaders.engine import inquiry
 
 
@@ -100,7 +101,9 @@ def test_a_generator_that_items_dont_use_is_no_reason_for_a_fallback(witness):
 
 def test_a_setting_lost_on_the_way_ends_on_threads(monkeypatch, witness):
     monkeypatch.setattr(string, "digits", "01")
-    dl = WinDL(Items(lambda index: witness((index, len(string.digits)))), bs=4, strategy="spawn", num_workers=2)
+    dl = WinTorchDL(
+        Items(lambda index: witness((index, len(string.digits)))), batch_size=4, strategy="spawn", num_workers=2
+    )
     with pytest.warns(WorkerFallbackWarning, match=r"(?s)other items.*item 0, part \[1\].*on_worker_start"):
         assert values(sizes for _, sizes in started(dl)) == [2] * 64
     witness.take()
@@ -110,7 +113,9 @@ def test_a_setting_lost_on_the_way_ends_on_threads(monkeypatch, witness):
 
 @pytest.mark.parametrize("strategy", PROCESSES)
 def test_the_process_id_in_an_item_fails_the_check(strategy):
-    dl = started(WinDL(Items(lambda index: os.getpid()), bs=4, strategy=strategy, num_workers=2, fallback=False))
+    dl = started(
+        WinTorchDL(Items(lambda index: os.getpid()), batch_size=4, strategy=strategy, num_workers=2, fallback=False)
+    )
     with pytest.raises(WorkerError, match="other items"):
         list(dl)
 
@@ -118,17 +123,17 @@ def test_the_process_id_in_an_item_fails_the_check(strategy):
 @pytest.mark.parametrize("strategy", WORKERS)
 def test_randomness_of_its_own_keeps_the_workers(strategy, witness):
     data = Items(lambda index: witness((index, np.random.default_rng().random())))
-    batches = list(started(WinDL(data, bs=4, strategy=strategy, num_workers=2)))
+    batches = list(started(WinTorchDL(data, batch_size=4, strategy=strategy, num_workers=2)))
     assert values(index for index, _ in batches) == list(range(64))
     assert len(set(values(draw for _, draw in batches))) == 64
     witness.confirm(strategy)
 
 
 def test_a_changed_pipeline_is_checked_again(monkeypatch):
-    dl = started(WinDL(Items(abs), bs=4, strategy="spawn", num_workers=2))
+    dl = started(WinTorchDL(Items(abs), batch_size=4, strategy="spawn", num_workers=2))
     list(dl)
     monkeypatch.setattr(string, "digits", "01")
-    dl.after_item = lambda index: len(string.digits)
+    dl.dataset.make = lambda index: len(string.digits)
     with pytest.warns(WorkerFallbackWarning):
         assert values(dl) == [2] * 64
 
@@ -142,7 +147,7 @@ def test_the_main_process_makes_the_first_items_and_few_others(tmp_path):
                 log.write(f"{index} ")
         return index
 
-    dl = started(WinDL(Items(make, 200), bs=64, strategy="spawn", num_workers=2))
+    dl = started(WinTorchDL(Items(make, 200), batch_size=64, strategy="spawn", num_workers=2))
     for first in 16, 2:
         assert values(dl) == list(range(200))
         made = list(map(int, (tmp_path / "log").read_text().split()))
@@ -159,7 +164,7 @@ def test_a_rare_item_that_only_workers_fail_at_moves_the_job_down(strategy):
             raise LookupError("no plugin for this format")
         return index
 
-    dl = started(WinDL(Items(make), bs=4, strategy=strategy, num_workers=2))
+    dl = started(WinTorchDL(Items(make), batch_size=4, strategy=strategy, num_workers=2))
     with pytest.warns(WorkerFallbackWarning, match="no plugin"):
         assert values(dl) == list(range(64))
     assert dl.plan.strategy == "threads"
@@ -167,8 +172,8 @@ def test_a_rare_item_that_only_workers_fail_at_moves_the_job_down(strategy):
 
 def test_a_draw_that_escapes_the_routing_ends_serial():
     def run(strategy):
-        dl = WinDL(Items(lambda index: rand()), bs=4, strategy=strategy, num_workers=2)
-        dl.rng.seed(0)
+        dl = WinTorchDL(Items(lambda index: rand()), batch_size=4, strategy=strategy, num_workers=2)
+        torch.manual_seed(0)
         np.random.seed(0)
         return values(dl), np.random.rand(), dl.plan.strategy
 
@@ -185,7 +190,7 @@ def test_threads_never_share_a_scratch_array():
         return scratch[0]
 
     with pytest.warns(WorkerFallbackWarning, match="writes to .*scratch"):
-        assert values(WinDL(Items(make), bs=4, strategy="threads", num_workers=2)) == list(range(64))
+        assert values(WinTorchDL(Items(make), batch_size=4, strategy="threads", num_workers=2)) == list(range(64))
 
 
 @linux_only

@@ -12,6 +12,7 @@ from torch import nn
 
 from winloaders import WinDL, WinImageDataLoaders, WinTorchDL, WorkerFallbackWarning
 
+pytestmark = pytest.mark.fastai
 DEVICES = ["meta", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 

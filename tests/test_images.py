@@ -44,6 +44,7 @@ from winloaders.adapters.fastai_job import LoaderJob
 from winloaders.planning.options import Options
 from winloaders.system.store import Store
 
+pytestmark = pytest.mark.fastai
 CHINA = Image.fromarray(load_sample_image("china.jpg"))
 
 

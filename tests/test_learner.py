@@ -18,7 +18,7 @@ from winloaders import AutoWorkersCallback, LoaderStatsCallback, WinDataLoaders,
 from winloaders.work.seeding import GLOBAL_GENERATORS, get_state
 
 matplotlib.use("Agg")
-pytestmark = pytest.mark.filterwarnings("ignore:load_learner")
+pytestmark = [pytest.mark.filterwarnings("ignore:load_learner"), pytest.mark.fastai]
 
 
 def small_model(classes):
@@ -94,6 +94,7 @@ def test_disable_undoes_enable_exactly(switch):
     assert [dict(vars(owner)) for owner in owners] == before
 
 
+@pytest.mark.restarts
 def test_one_batch_and_predict_start_no_workers(files, tmp_path):
     winloaders.shutdown()
     stock = stock_dls(files, tmp_path)

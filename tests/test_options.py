@@ -14,6 +14,7 @@ from winloaders.planning.options import Options
 from winloaders.planning.plan import Cost, plan_for
 from winloaders.system.machine import Machine
 
+pytestmark = pytest.mark.fastai
 WAYS_IN = [
     lambda **options: WinDL(range(8), **options),
     lambda **options: WinDL(range(8)).new(**options),

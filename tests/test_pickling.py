@@ -16,7 +16,8 @@ import pytest
 import torch
 from support import PROCESSES, WORKERS, Items, started, values
 
-from winloaders import WinDataLoaders, WinDL, WinTorchDL, WorkerError, WorkerFallbackWarning
+import winloaders
+from winloaders import WinTorchDL, WorkerError, WorkerFallbackWarning
 
 
 def recursive_cache():
@@ -64,8 +65,9 @@ def tensor_views():
 @pytest.mark.core
 @pytest.mark.parametrize("strategy", WORKERS)
 @pytest.mark.parametrize("kind", [recursive_cache, forwarding_wrapper, local_types, views_and_modules, tensor_views])
+@pytest.mark.fastai
 def test_what_standard_pickle_refuses_reaches_the_workers(kind, strategy, witness):
-    dl = started(WinDL(Items(kind()), bs=4, after_item=witness, strategy=strategy, num_workers=2))
+    dl = started(winloaders.WinDL(Items(kind()), bs=4, after_item=witness, strategy=strategy, num_workers=2))
     assert values(dl) == list(range(64))
     witness.confirm(strategy)
 
@@ -85,8 +87,9 @@ class Words(Items):
 
 
 @pytest.mark.core
+@pytest.mark.fastai
 def test_one_warning_names_the_object_and_the_fix(witness):
-    dls = WinDataLoaders.from_dsets(Words(witness), Words(witness), bs=4, strategy="spawn", num_workers=2)
+    dls = winloaders.WinDataLoaders.from_dsets(Words(witness), Words(witness), bs=4, strategy="spawn", num_workers=2)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for loader in [*dls.loaders, dls.valid.new()] * 2:
@@ -98,7 +101,7 @@ def test_one_warning_names_the_object_and_the_fix(witness):
     assert dls.train.plan.strategy == "threads" and "dataset.tok.core" in dls.train.plan.reason
     witness.confirm("threads")
 
-    strict = WinDL(Words(witness), bs=4, strategy="spawn", num_workers=2, fallback=False)
+    strict = winloaders.WinDL(Words(witness), bs=4, strategy="spawn", num_workers=2, fallback=False)
     with pytest.raises(WorkerError, match=re.escape(str(warning.message))):
         list(strict)
 
@@ -111,7 +114,7 @@ def test_the_path_leads_into_a_long_list():
 
 
 def test_processes_come_back_once_the_cause_is_mended(witness):
-    dl = WinDL(Words(witness), bs=4, strategy="spawn", num_workers=2)
+    dl = WinTorchDL(Words(witness), 4, strategy="spawn", num_workers=2)
     with pytest.warns(WorkerFallbackWarning):
         list(dl)
     witness.confirm("threads")

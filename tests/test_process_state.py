@@ -15,7 +15,9 @@ from PIL import Image, ImageFile
 from plum import Function
 from support import Items, children, started, values
 
-from winloaders import WinDL
+from winloaders import WinDL, WinTorchDL
+
+pytestmark = pytest.mark.fastai
 
 
 @pytest.fixture
@@ -87,7 +89,15 @@ def test_a_global_that_cant_be_pickled_is_built_by_the_workers_own_import(load, 
     assert load(units.size) == 16
 
 
-def test_an_edited_module_runs_as_the_main_process_has_it(load, module):
+@pytest.mark.restarts
+def test_an_edited_module_runs_as_the_main_process_has_it(module, witness):
+    def load(make):
+        dl = WinTorchDL(Items(lambda index: witness(make(index)), 32), 4, strategy="spawn", num_workers=2)
+        [result] = set(values(started(dl)))
+        witness.confirm("spawn")
+        return result
+
+    load(lambda index: 0)  # the workers are older than the edits
     units = module("def convert(x): return 1\n")
     module("def convert(x): return 22\n")
     assert load(units.convert) == 1

@@ -15,6 +15,7 @@ from support import PROCESSES, SCRIPTS, WINDOWS, WORKERS, alive, eventually, lin
 
 from winloaders.system.machine import Machine
 
+pytestmark = pytest.mark.program
 SPAWN = "auto" if WINDOWS else "spawn"
 
 
@@ -29,10 +30,10 @@ def test_a_script_without_a_guard_trains_on_spawned_workers(photos, tmp_path):
     assert "Worker" not in result.stderr and result.stderr.count("FutureWarning") <= 1
 
 
-def test_a_module_that_trains_while_it_is_imported_runs_once(photos, tmp_path):
-    shutil.copy(SCRIPTS / "train_unguarded.py", tmp_path)
-    result = run_python("-c", "import train_unguarded", photos, "spawn", cwd=tmp_path)
-    assert "result: spawn spawn 2 True" in result.stdout and (tmp_path / "top level").read_text() == "ran\n"
+def test_a_module_that_loads_while_it_is_imported_runs_once(tmp_path):
+    shutil.copy(SCRIPTS / "load_unguarded.py", tmp_path)
+    result = run_python("-c", "import load_unguarded", cwd=tmp_path)
+    assert result.stdout == "spawn 2\n" and (tmp_path / "top level").read_text() == "ran\n"
 
 
 @pytest.fixture
@@ -113,8 +114,7 @@ def test_workers_end_with_a_killed_parent_even_if_they_are_stuck(strategy):
     [
         pytest.param("embedded", ["spawn"], marks=pytest.mark.core),
         pytest.param("frozen", ["threads", "spawn"], marks=pytest.mark.core),
-        ("daemon", ["spawn"]),
-        ("no_console", ["spawn"]),
+        ("daemon_without_console", ["spawn"]),
         pytest.param("forked_after_loading", ["spawn"] * 3, marks=linux_only),
         pytest.param("no_more_processes", ["threads"] * 2, marks=linux_only),
         pytest.param("no_room_for_a_copy", ["threads"], marks=linux_only),

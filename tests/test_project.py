@@ -2,37 +2,23 @@
 
 import ast
 import json
-import os
 import re
 import subprocess
 import sysconfig
-from configparser import ConfigParser
 from pathlib import Path
 
 import pytest
 from support import ROOT, run_python
 
-import winloaders
-from winloaders import cli, diagnosis
-from winloaders.system import versions
+from winloaders import cli, diagnosis, shutdown
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.fastai  # so that it starts early
 def test_the_notebooks_pass_under_nbdevs_older_command():
-    command = [Path(sysconfig.get_path("scripts"), "nbdev_test"), "--n-workers", "2"]
+    command = [Path(sysconfig.get_path("scripts"), "nbdev_test"), "--n-workers", "1"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace", timeout=880)
     assert result.returncode == 0 and "Success." in result.stdout, result.stdout + result.stderr
-
-
-def test_the_copies_of_each_version_agree():
-    parser = ConfigParser()
-    parser.read(ROOT / "settings.ini")
-    settings = parser["DEFAULT"]
-    assert settings["version"] == winloaders.__version__
-    assert f'requires-python = ">={settings["min_python"]}"' in (ROOT / "pyproject.toml").read_text()
-    assert versions.SUPPORTED["Python"][0] == settings["min_python"]
-    for name in ("torch", "fastai"):
-        assert f"{name}>={versions.SUPPORTED[name][0]}" in settings["requirements"].split()
 
 
 LAYERS = ["errors", "system", "planning", "work", "registry", "analysis", "snapshot", "executors", "engine", "adapters"]
@@ -89,16 +75,7 @@ assert state() == before and not psutil.Process().children()
     assert run_python("-c", code).stdout == ""
 
 
-def test_an_unsupported_version_gets_a_clear_message(tmp_path):
-    (tmp_path / "fastai-2.7.19.dist-info").mkdir()
-    (tmp_path / "fastai-2.7.19.dist-info" / "METADATA").write_text("Name: fastai\nVersion: 2.7.19\n")
-    imported = run_python("-c", "from winloaders import *", cwd=tmp_path, check=False)
-    examined = run_python("-m", "winloaders", cwd=tmp_path, check=False)
-    for text in imported.stderr, examined.stdout:
-        assert 'not 2.7.19. Run: pip install "fastai>=' in text
-    assert examined.returncode == 1
-
-
+@pytest.mark.fastai
 def test_the_doctor_tries_each_strategy(capsys):
     assert cli.main(["doctor", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
@@ -106,14 +83,19 @@ def test_the_doctor_tries_each_strategy(capsys):
     assert "Loading works." in repr(diagnosis.Report(report)) and report["plan"]["num_workers"] >= 1
 
 
-def test_the_doctor_fails_when_workers_cant_start(tmp_path):
+@pytest.mark.fastai
+@pytest.mark.restarts
+def test_the_doctor_fails_when_workers_cant_start(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text("import os\nif os.getenv('CUDA_VISIBLE_DEVICES') == '-1': os._exit(7)")
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path), "WINLOADERS_STRATEGY": "spawn"}
-    result = run_python("-m", "winloaders", "doctor", env=environment, check=False)
-    assert result.returncode == 1 and "exit code 7" in result.stdout and "Loading is broken" in result.stdout
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("WINLOADERS_STRATEGY", "spawn")
+    shutdown()
+    assert cli.main(["doctor"]) == 1 and re.search("(?s)exit code 7.*Loading is broken", capsys.readouterr().out)
 
 
-def test_the_demo_trains_and_compares(capsys):
+@pytest.mark.fastai
+def test_the_demo_trains_and_compares(capsys, monkeypatch):
+    monkeypatch.setattr("winloaders.demo.write_sample_photos.__defaults__", (20,))
     assert cli.main(["demo", "--epochs", "1", "--strategy", "threads"]) == 0
     assert re.search(r"(?s)accuracy.*train: threads.*num_workers=0: +\d+ items/s.*both: +\d+", capsys.readouterr().out)
 

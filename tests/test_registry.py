@@ -19,6 +19,8 @@ from torch.utils.data import DataLoader
 
 from winloaders import WinDL, WorkerFallbackWarning, on_worker_start, per_worker, register, registry
 
+pytestmark = pytest.mark.fastai
+
 
 def registered_things():
     def adder(amount):

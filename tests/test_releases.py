@@ -32,7 +32,7 @@ def test_the_names_files_and_batches_of_a_release_are_kept(commit, photos, tmp_p
     assert run("read", ROOT) == ["same names", "same files", "same batches"]
 
 
-def test_the_wheel_holds_every_module_and_runs_the_demo(tmp_path):
+def test_the_wheel_holds_every_module_and_runs_the_demo(photos, tmp_path):
     shutil.copytree(ROOT / "winloaders", tmp_path / "source" / "winloaders")
     for name in ("LICENSE", "README.md", "pyproject.toml", "settings.ini", "setup.py"):
         shutil.copy(ROOT / name, tmp_path / "source")
@@ -46,5 +46,9 @@ def test_the_wheel_holds_every_module_and_runs_the_demo(tmp_path):
     outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     assert str(site) in run_python("-c", "import winloaders; print(winloaders.__file__)", **outside).stdout
     command = shutil.which("winloaders", path=site / "bin")
-    demo = run_python("demo", "--epochs", 1, "--strategy", "spawn", "--num-workers", 1, python=command, **outside)
+    for file in sorted(photos.rglob("*.jpg"))[::5]:
+        (folder := tmp_path / "photos" / file.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, folder)
+    options = "--epochs", 1, "--strategy", "spawn", "--num-workers", 1
+    demo = run_python("demo", "photos", *options, python=command, **outside)
     assert "train: spawn, 1 spawned worker" in demo.stdout

@@ -21,6 +21,8 @@ from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandom
 from winloaders import WinDataLoaders, WinDL, WinTorchDL, WorkerError
 from winloaders.errors import WorkerWarning
 
+pytestmark = pytest.mark.fastai
+
 
 def noisy(index):
     return torch.tensor([index, random.random(), np.random.rand(), torch.rand(())])

@@ -22,6 +22,8 @@ from torch import nn
 from winloaders import WinDataLoaders, WinDL, WinImageDataLoaders
 from winloaders.work.seeding import GLOBAL_GENERATORS, get_state
 
+pytestmark = pytest.mark.fastai
+
 
 def epochs(dl, count=2):
     return [list(dl) for _ in range(count)]

@@ -194,6 +194,7 @@ SHIFTER = Shifter()
 
 
 @pytest.mark.core
+@pytest.mark.fastai
 def test_threads_lock_a_shared_object_whichever_method_writes_to_it(witness):
     dl = winloaders.WinDL(
         Items(witness), bs=4, after_item=lambda index: SHIFTER.pair(index), strategy="threads", num_workers=3

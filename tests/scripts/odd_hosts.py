@@ -50,11 +50,11 @@ def daemon():
     load()
 
 
-def no_console():
+def daemon_without_console():
     sys.stdin = sys.stdout = sys.stderr = None
     for descriptor in range(3):
         os.close(descriptor)
-    load()
+    daemon()
 
 
 def forked_after_loading():
