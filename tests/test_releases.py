@@ -9,27 +9,29 @@ import pytest
 from support import ROOT, SCRIPTS, run_python
 
 pytestmark = pytest.mark.slow
-RELEASES = ["97e9531"]
+KEPT = ["same names", "same files", "same batches"]
+RELEASES = {"97e9531": KEPT, "c5c5445": [*KEPT, "same states"]}
 
 
-@pytest.mark.parametrize("commit", RELEASES)
-def test_the_names_files_and_batches_of_a_release_are_kept(commit, photos, tmp_path):
-    """The release itself writes the files, since a pickled function only opens in the Python that wrote it."""
-    archive = ["git", "archive", "--output", tmp_path / "release.zip", commit, "winloaders"]
-    if not shutil.which("git") or subprocess.run(archive, cwd=ROOT, capture_output=True).returncode:
-        pytest.skip("needs a clone with its history")
-    shutil.unpack_archive(tmp_path / "release.zip", release := tmp_path / "release")
+def test_the_names_files_and_batches_of_each_release_are_kept(photos, tmp_path):
+    """A release itself writes the files, since a pickled function only opens in the Python that wrote it."""
 
-    def run(mode, package):
+    def run(mode, package, *folders):
         environment = {**os.environ, "PYTHONPATH": str(package)}
-        used, *said = run_python(
-            SCRIPTS / "stored_files.py", mode, photos, cwd=tmp_path, env=environment
-        ).stdout.splitlines()
+        result = run_python(SCRIPTS / "stored_files.py", mode, photos, *folders, cwd=tmp_path, env=environment)
+        used, *said = result.stdout.splitlines()
         assert package.samefile(used)
         return said
 
-    run("write", release)
-    assert run("read", ROOT) == ["same names", "same files", "same batches"]
+    for commit in RELEASES:
+        archive = ["git", "archive", "--output", tmp_path / "release.zip", commit, "winloaders"]
+        if not shutil.which("git") or subprocess.run(archive, cwd=ROOT, capture_output=True).returncode:
+            pytest.skip("needs a clone with its history")
+        shutil.unpack_archive(tmp_path / "release.zip", release := tmp_path / f"release {commit}")
+        (tmp_path / commit).mkdir()
+        run("write", release, tmp_path / commit)
+    said = run("read", ROOT, *(tmp_path / commit for commit in RELEASES))
+    assert said == [line for lines in RELEASES.values() for line in lines]
 
 
 def test_the_wheel_holds_every_module_and_runs_the_demo(photos, tmp_path):

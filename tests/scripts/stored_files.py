@@ -1,8 +1,10 @@
-"""Store files and batches in this folder, or check those stored earlier. Usage: stored_files.py write|read PHOTOS"""
+"""Store files and batches in each folder, or check those there. Usage: stored_files.py write|read PHOTOS FOLDERS"""
 
 import hashlib
 import importlib
 import inspect
+import itertools
+import os
 import pickle
 import sys
 
@@ -68,10 +70,41 @@ class Noise:
         return index, random.random()
 
 
+def resumable_loaders():
+    """A torch loader and a fastai one, each with an order and random items."""
+    options = {"strategy": "threads", "num_workers": 2}
+    return {"torch": WinTorchDL(Noise(), 4, shuffle=True, **options), "fastai": WinDL(Noise(), 4, True, **options)}
+
+
+def two_epochs(first, loader):
+    return [[part.tolist() for part in batch] for epoch in (first, loader) for batch in epoch]
+
+
+def write_states():
+    set_seed(1)
+    for name, loader in resumable_loaders().items():
+        list(loader)
+        list(itertools.islice(batches := iter(loader), 3))
+        torch.save({"state": loader.state_dict(), "rest": two_epochs(batches, loader)}, f"{name}.state")
+
+
+def read_states():
+    set_seed(2)
+    for name, loader in resumable_loaders().items():
+        saved = torch.load(f"{name}.state", weights_only=True)
+        loader.load_state_dict(saved["state"])
+        assert two_epochs(loader, loader) == saved["rest"] and len(saved["rest"]) == 7 + 10, name
+    print("same states")
+
+
 def write():
     names = [*winloaders.__all__, "enable", "disable", "shutdown", "doctor"]
     homes = {name: getattr(winloaders, name).__module__ for name in names}
     homes |= dict.fromkeys(["dump", "dumps", "load", "loads", "Pickler", "Unpickler"], "winloaders.portable")
+    if hasattr(winloaders.errors, "WorkerWarning"):
+        homes["WorkerWarning"] = "winloaders.errors"
+    if hasattr(WinTorchDL, "state_dict"):
+        write_states()
     parts = {name: getattr(importlib.import_module(home), name) for name, home in homes.items()}
     public = {name: (homes[name], dict(signatures(name, part))) for name, part in parts.items()}
     torch.save(random_batches("serial"), "batches.pt")
@@ -128,7 +161,11 @@ def read():
     for strategy in ("serial", "threads", "spawn"):
         assert all(torch.equal(*pair) for pair in zip(random_batches(strategy), expected, strict=True)), strategy
     print("same batches")
+    if Path("torch.state").exists():
+        read_states()
 
 
 print(Path(winloaders.__file__).parents[1])
-{"write": write, "read": read}[sys.argv[1]]()
+for folder in sys.argv[3:]:
+    os.chdir(folder)
+    {"write": write, "read": read}[sys.argv[1]]()
