@@ -1,5 +1,6 @@
 """The shortcuts for images. Stock fastai is the reference."""
 
+import hashlib
 import math
 import os
 import pickle
@@ -276,13 +277,12 @@ def test_every_strategy_gives_the_same_pixels_and_shares_the_cache(files, witnes
 
 
 def test_threads_keep_the_shortcuts_under_a_lock(files):
-    class Counts(Transform):
+    class Hashes(Transform):
         def encodes(self, image: PILImage):
-            shared["last"] = image.size
-            return image
+            return image if hasher.digest_size else None
 
-    shared = dict.fromkeys(range(300))
-    stock = loaders(files, [Resize(24), Counts(order=2)], bs=4).valid
+    hasher = hashlib.md5()  # which no thread can have a copy of
+    stock = loaders(files, [Resize(24), Hashes(order=2)], bs=4).valid
     threads = WinDL.from_dl(stock, strategy="threads", num_workers=2, fast_images=True)
     assert_same(list(threads), list(WinDL.from_dl(stock, num_workers=0, fast_images=True)))
     assert "under a lock" in threads.plan.reason

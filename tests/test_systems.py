@@ -23,6 +23,7 @@ from support import WINDOWS, Items, eventually, started, values
 import winloaders
 from winloaders import WinTorchDL, WorkerFallbackWarning, diagnosis, on_worker_start, register, registry
 from winloaders.system.channel import Channel
+from winloaders.system.interrupts import uninterrupted
 from winloaders.work import devices
 
 ALL = list(range(64))
@@ -139,6 +140,16 @@ def test_ctrl_c_ends_the_doctors_wait(monkeypatch):
     finally:
         done.set(), signal.signal(signal.SIGINT, handler)
     assert time.monotonic() - began < 50
+
+
+def test_a_ctrl_c_handler_that_is_set_while_we_hold_signals_back_stays():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with uninterrupted():
+            signal.signal(signal.SIGINT, print)
+        assert signal.getsignal(signal.SIGINT) is print
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.parametrize("held", [True, False])

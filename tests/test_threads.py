@@ -114,7 +114,7 @@ def test_other_threads_see_no_change_and_the_routing_is_undone():
 def test_a_collection_while_we_look_at_other_threads_hangs_nothing():
     program = """
 import gc, threading
-from winloaders.snapshot.rollback import users_threads_run
+from winloaders.system.frames import thread_frames
 
 for allocations in range(-3, 30):  # so that a collection falls due at each point of the call
     gc.collect(0)
@@ -123,7 +123,7 @@ for allocations in range(-3, 30):  # so that a collection falls due at each poin
     cycle.append(cycle)
     del cycle
     gc.set_threshold(max(1, gc.get_count()[0] + allocations))
-    assert not users_threads_run()
+    assert list(thread_frames()) == [threading.get_ident()]
 print(gc.isenabled())
 """
     assert run_python("-c", program, timeout=120).stdout == "True\n"

@@ -1,15 +1,16 @@
 """Making an item writes to something: the batches are those of `num_workers=0`, and a warning names it."""
 
+import difflib
 import gc
+import hashlib
+import html.parser
 import random
-import re
 import shutil
 import threading
 import time
 import warnings
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from support import PROCESSES, WORKERS, Items, started, values
@@ -195,26 +196,55 @@ SHIFTER = Shifter()
 
 @pytest.mark.core
 @pytest.mark.fastai
-def test_threads_lock_a_shared_object_whichever_method_writes_to_it(witness):
-    dl = winloaders.WinDL(
-        Items(witness), bs=4, after_item=lambda index: SHIFTER.pair(index), strategy="threads", num_workers=3
-    )
-    for _ in range(2):
-        assert all(images.equal(masks) for images, masks in dl)
-    assert "SHIFTER" in dl.plan.reason and "after_item runs under a lock" in dl.plan.reason
-    witness.confirm("threads")
+def test_threads_never_race_on_a_shared_object_whichever_method_writes_to_it():
+    dl = winloaders.WinDL(Items(abs), bs=4, after_item=lambda n: SHIFTER.pair(n), strategy="threads", num_workers=3)
+    with pytest.warns(WorkerFallbackWarning, match="writes to .*SHIFTER.*, which threads share"):
+        assert all(images.equal(masks) for images, masks in [*dl, *dl])
 
 
-@pytest.mark.parametrize("pause, steps", [(0, 0), (0.002, 0), (0.01, 10**6)])
-def test_a_trial_undoes_its_own_writes_and_no_others(pause, steps):
+def test_threads_lock_a_librarys_object_that_writes_to_itself(witness):
+    matcher = difflib.SequenceMatcher(None, "", "x" * 64)
+
+    def make(index):
+        matcher.set_seq1("x" * index)
+        time.sleep(0.001)
+        return witness(matcher.find_longest_match().size)
+
+    dl = loader(Items(make), "threads")
+    assert values(dl) == values(dl) == list(range(64)) and witness.confirm("threads")
+    assert "matcher" in dl.plan.reason and "under a lock" in dl.plan.reason
+
+
+def test_a_librarys_object_that_a_repeat_advances_is_named():
+    parser = html.parser.HTMLParser()  # it counts the lines that it has been fed
+    with pytest.warns(WorkerFallbackWarning, match="(?s)variable parser.*may differ"):
+        found = values(dl := loader(Items(lambda index: parser.feed("<p>\n") or parser.getpos()[0]), "threads"))
+    assert dl.plan.strategy == "serial" and found == sorted(found)
+
+
+@pytest.mark.parametrize("timeout", [0, 60])
+def test_threads_go_on_after_a_set_up_at_the_first_item(timeout, witness):
+    hasher = None
+
+    def make(index):
+        nonlocal hasher
+        if hasher is None:
+            hasher = hashlib.blake2b()
+        return witness(index + hasher.digest_size)
+
+    dl = loader(Items(make), "threads", timeout=timeout)
+    assert values(dl) == list(range(64, 128)) and witness.confirm("threads") and "under a lock" in dl.plan.reason
+
+
+@pytest.mark.parametrize("timeout", [0, 60])
+@pytest.mark.parametrize("pause", [0, 0.002])
+def test_each_item_writes_once_and_another_threads_entries_stay(pause, timeout):
     log, words, done, written = [], {}, threading.Event(), []
 
     def make(index):
         log.append("item")
-        time.sleep(pause) if pause else sum(number for number in range(2000))
+        time.sleep(pause)
         words[index] = len(words.keys() & set(range(64)))
-        for _ in range(steps):  # long enough for the other thread to take the GIL, which leaves the writer in doubt
-            pass
         return words[index]
 
     def write():
@@ -223,18 +253,23 @@ def test_a_trial_undoes_its_own_writes_and_no_others(pause, steps):
             log.append(written[-1])
             words[str(written[-1])] = None
 
+    log.append("begun")
     (writer := threading.Thread(target=write)).start()
     try:
-        with pytest.warns(WorkerFallbackWarning, match="words") as caught:
-            found = values(loader(Items(make), "threads"))
+        with pytest.warns(WorkerFallbackWarning, match="log|words"):
+            found = values(loader(Items(make), "threads", timeout=timeout))
     finally:
         done.set()
         writer.join()
-    told = re.search("also adds to .*words.*may differ", str(caught[0].message))
-    assert told or (found == list(range(64)) and not steps)
-    assert [entry for entry in log if entry != "item"] == written
-    assert log.count("item") >= 64  # an entry whose writer is in doubt stays, and a slow machine has more of those
+    assert found == list(range(64)) and log.count("item") == 64
+    assert [entry for entry in log if type(entry) is int] == written
     assert [key for key in words if isinstance(key, str)] == list(map(str, written))
+
+
+def test_a_file_that_is_read_in_order_loses_no_line_to_a_thread(tmp_path):
+    (tmp_path / "lines").write_text("".join(f"{number}\n" for number in range(999)))
+    with open(tmp_path / "lines") as lines, pytest.warns(WorkerFallbackWarning):
+        assert values(loader(Items(lambda index: int(lines.readline())), "threads")) == list(range(64))
 
 
 class Unpacked(Items):
@@ -312,19 +347,27 @@ def test_a_late_write_to_a_librarys_transform(strategy):
         assert values(loader(Growing(torch.nn.AdaptiveAvgPool1d(2)), strategy)) == [2] * 42 + [3] * 22
 
 
-def test_threads_lock_a_shared_flag_that_ends_as_it_began():
+def test_threads_never_race_on_a_shared_flag_that_ends_as_it_began():
     def make(index):
         flags["odd"] = index % 4 == 1
         time.sleep(0.001)
         return flags["odd"]
 
     flags = {"odd": False}
-    assert values(dl := loader(Items(make), "threads")) == [False, True, False, False] * 16
-    assert "flags" in dl.plan.reason and "under a lock" in dl.plan.reason
+    with pytest.warns(WorkerFallbackWarning, match="writes to .*flags"):
+        assert values(loader(Items(make), "threads")) == [False, True, False, False] * 16
 
 
-def test_a_trial_that_cant_restore_an_array_says_so(monkeypatch):
-    memory = psutil.virtual_memory()
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=2**20))
-    with pytest.warns(WorkerFallbackWarning, match="(?s)writes to dataset.pixels.*may differ"):
-        list(loader(Pixels(np.ones((64, 4096)), first=0), "threads"))
+BULK = {
+    "array": lambda: np.full((600, 512), 16.0),
+    "tensor": lambda: torch.full((600, 512), 16.0),
+    "list of arrays": lambda: [np.full(1, 16.0) for _ in range(600)],
+}
+
+
+@pytest.mark.parametrize("kind", BULK)
+def test_a_write_to_bulk_data_through_a_subset_happens_once_under_threads(kind):
+    data = Pixels(BULK[kind](), first=0)
+    with pytest.warns(WorkerFallbackWarning, match="writes to dataset.dataset.pixels"):
+        assert values(loader(torch.utils.data.Subset(data, range(501, 565)), "threads")) == [4] * 64
+    assert [float(row[0]) for row in data.pixels] == [16] * 501 + [4] * 64 + [16] * 35

@@ -21,7 +21,7 @@ from .adapters.fastai_job import LoaderJob
 from .adapters.image_options import suggestion
 from .adapters.stock import PicklesAsStock
 from .dataloaders import WinDataLoaders
-from .engine.loading import EngineLoader, Explanation
+from .engine.loading import EngineLoader, Explanation, TimesWorkers
 from .engine.planner import Planner
 from .loaders import planner_for, view_of
 from .planning.options import resolve, shows_options
@@ -46,7 +46,7 @@ class _NoWorkers:
         return setattr, (self.fake_l, "num_workers", 0)
 
 
-class AutoWorkersCallback(_PicklesAsPlain):
+class AutoWorkersCallback(TimesWorkers, _PicklesAsPlain):
     "Loads in parallel while a Learner fits or predicts. It leaves `learn.dls` unchanged."
 
     order = 12  # after `DistributedTrainer` has wrapped the loader
@@ -76,14 +76,8 @@ class AutoWorkersCallback(_PicklesAsPlain):
         "The strategy and the number of workers for each of the Learner's loaders, and the reason."
         return self._loaders().explain_workers()
 
-    def benchmark_workers(
-        self,
-        strategies: list[str] | None = None,  # Default: all that this OS has
-        num_workers: list[int] | None = None,  # The counts to try. Default: powers of two, up to the cores
-        seconds: float = 3,  # For each timing
-    ) -> Timings:
-        "Time strategies and worker counts on the Learner's training data, and print the options to use."
-        return self._loaders().benchmark_workers(strategies, num_workers, seconds)
+    def _benchmark(self, strategies: list[str] | None, counts: list[int] | None, seconds: float) -> Timings:
+        return self._loaders().benchmark_workers(strategies, counts, seconds)
 
     def _as_pickled(self) -> tuple[type, dict[str, Any]]:
         "Without this callback, the Learner's loaders would start stock workers."

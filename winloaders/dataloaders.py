@@ -18,7 +18,7 @@ from fastai.data.load import DataLoader
 from .adapters.resumable import check_version
 from .adapters.stock import PicklesAsStock, stock_class
 from .adapters.tokenize_job import tokenizing_on_workers
-from .engine.loading import EngineLoader, Explanation
+from .engine.loading import EngineLoader, Explanation, TimesWorkers
 from .engine.resume import VERSION
 from .loaders import benchmark, carrying_state, convert
 from .planning.options import refuse_near_misses, resolve, shows_options, take_options
@@ -52,7 +52,7 @@ def _factory(stock: type, name: str) -> Callable[..., Any]:
 
 # %% ../nbs/api/12_dataloaders.ipynb #899601bc
 @wraps_factories
-class WinDataLoaders(PicklesAsStock, DataLoaders):
+class WinDataLoaders(TimesWorkers, PicklesAsStock, DataLoaders):
     "`DataLoaders` whose loaders load in parallel on every OS."
 
     _stock = DataLoaders
@@ -82,14 +82,8 @@ class WinDataLoaders(PicklesAsStock, DataLoaders):
         "Each loader's strategy and number of workers, and the reason."
         return Explanation.of({name: loader.plan for name, loader in self._ours().items()})
 
-    def benchmark_workers(
-        self,
-        strategies: list[str] | None = None,  # Default: all that this OS has
-        num_workers: list[int] | None = None,  # The counts to try. Default: powers of two, up to the cores
-        seconds: float = 3,  # For each timing
-    ) -> Timings:
-        "Time strategies and worker counts on the training data, and print the options to use."
-        return benchmark(self.train, strategies, num_workers, seconds)
+    def _benchmark(self, strategies: list[str] | None, counts: list[int] | None, seconds: float) -> Timings:
+        return benchmark(self.train, strategies, counts, seconds)
 
     def state_dict(self) -> dict[str, Any]:
         "Where each loader is. An epoch that was left unfinished only counts if no other loader has begun one since."

@@ -36,7 +36,7 @@ from .engine.tasks import Cursor
 from .executors.processes import spawned_are_importing
 from .planning.options import IMAGE_OPTIONS, Options, refuse_near_misses, resolve, shows_options, take_options
 from .torch_loader import WinTorchDL, convert_torch
-from .tuning import Timings, time_workers
+from .tuning import Timings, on_a_copy, time_workers
 from .work.seeding import GLOBAL_GENERATORS, on_one_torch_thread, preserved
 
 # %% ../nbs/api/11_loaders.ipynb #a5712d2c
@@ -277,8 +277,9 @@ def benchmark(loader: Any, strategies: list[str] | None, counts: list[int] | Non
     "`benchmark_workers`, for any fastai or torch loader."
     if isinstance(made := convert(loader, {}), WinTorchDL):
         return made.benchmark_workers(strategies, counts, seconds)
-    images = partial(time_options, _working_part(made))
-    return time_workers(loader, partial(convert, loader), strategies, counts, seconds, sample_steps(made), images)
+    with on_a_copy(_working_part(made)) as guarded:
+        steps, images = sample_steps(made), partial(time_options, _working_part(made))
+        return time_workers(partial(convert, made), guarded, strategies, counts, seconds, steps, images)
 
 
 def view_of(loader: DataLoader, planner: Planner) -> Any:

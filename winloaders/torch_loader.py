@@ -25,6 +25,7 @@ from .adapters.resumable import ResumableLoader
 from .adapters.stock import PicklesAsStock, stock_class
 from .adapters.torch_epoch import TorchBatches, order_sources
 from .adapters.torch_job import TorchJob, torch_job
+from .engine.loading import TimesWorkers
 from .engine.planner import Planner
 from .engine.resume import Sources
 from .planning.options import Options, resolve, shows_options
@@ -35,7 +36,7 @@ from .system.machine import Machine
 Item = TypeVar("Item", covariant=True)
 
 
-class WinTorchDL(ResumableLoader, PicklesAsStock, DataLoader[Item]):
+class WinTorchDL(ResumableLoader, TimesWorkers, PicklesAsStock, DataLoader[Item]):
     "A torch `DataLoader` that loads in parallel on every OS."
 
     _stock = DataLoader
@@ -81,18 +82,14 @@ class WinTorchDL(ResumableLoader, PicklesAsStock, DataLoader[Item]):
         load_lightnings_states()
         return TorchBatches(self, self._planner)
 
-    def benchmark_workers(
-        self,
-        strategies: list[str] | None = None,  # Default: all that this OS has
-        num_workers: list[int] | None = None,  # The counts to try. Default: powers of two, up to the cores
-        seconds: float = 3,  # For each timing
-    ) -> Any:
-        "Time strategies and worker counts on this loader's data, and print the options to use."
-        from winloaders.tuning import time_workers  # which imports pandas
+    def _benchmark(self, strategies: list[str] | None, counts: list[int] | None, seconds: float) -> Any:
+        from winloaders.tuning import on_a_copy, time_workers  # which imports pandas
 
         if isinstance(self.dataset, IterableDataset):  # more workers might only repeat its records
-            num_workers = num_workers or [self.num_workers]
-        return time_workers(self, partial(convert_torch, self), strategies, num_workers, seconds)
+            counts = counts or [self.num_workers]
+        copy = convert_torch(self, {})
+        with on_a_copy(copy) as guarded:
+            return time_workers(partial(convert_torch, copy), guarded, strategies, counts, seconds)
 
     def _as_job(self) -> TorchJob:
         return torch_job(self, self._planner)

@@ -138,6 +138,9 @@ class LoaderJob(Job):
     def patches(self, reached: Iterable[type]) -> list[tuple[type, str]]:
         return users_patches(reached)
 
+    def put_into(self, loader: Any) -> None:
+        vars(loader).update(_worker_state(self.loader))
+
     def stages(self) -> dict[str, Any]:
         state = _loader_view(self.loader)
         held = {name: state.pop(name, None) for name in ("after_item", "before_batch")}

@@ -76,6 +76,9 @@ class TorchJob(Job):
     def describe(self, index: Any) -> str:
         return describe_item(index, self.dataset)
 
+    def put_into(self, loader: Any) -> None:
+        vars(loader).update(dataset=self.dataset, collate_fn=self.collate_fn)
+
     def overrides(self) -> dict[type, Callable[[Any], Any]]:
         return framework_reducers()
 

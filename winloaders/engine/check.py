@@ -10,7 +10,7 @@ import time
 import types
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
@@ -21,7 +21,7 @@ from ..analysis.user_code import is_users
 from .epoch import Epoch, Results
 from .inquiry import Difference, FailedInWorker, Inquiry, run_trial
 from .notices import warn_of_difference
-from .requests import Passes, Recorder, Trial
+from .requests import Order, Passes, Recorder, Reply, Trial
 from ..executors.pool import Executor
 from ..executors.processes import renew_spawned
 from ..executors.supervisor import Supervisor
@@ -89,6 +89,24 @@ class Leftovers:
         self._findings.scratch |= {name for name, count in self._tasks_that_wrote.items() if count > 1}
         return bool(new)
 
+# %% ../../nbs/api/7_engine/10_check.ipynb #45339af0
+def _first_on_a_thread(epoch: Epoch, executor: Executor, supervisor: Supervisor) -> Results:
+    "Have a thread make the next task. If that rules threads out, hand out its result, and raise."
+    order = Order(epoch.queue.peek(1)[0], travels=False)
+    with executor.watching(), executor.trial():
+        supervisor.ask(order)
+        reply = supervisor.outcome(order, epoch.planner.options.timeout)
+    try:
+        executor.admit(reply.writes if isinstance(reply, Reply) else [])
+    except RuledOut as ruled_out:
+        cause = ruled_out.cause
+    else:
+        return
+    if isinstance(reply, Reply):
+        yield epoch.queue.pop(), reply.result
+    detail = "A thread made the first items on its copy of the pipeline, so batches may differ from num_workers=0."
+    raise RuledOut(replace(cause, detail=detail))
+
 # %% ../../nbs/api/7_engine/10_check.ipynb #76eb14a0
 class Check:
     "Compares the workers of `supervisor` with the main process, on the next items of `epoch`."
@@ -107,12 +125,12 @@ class Check:
             watched=False,
         )
         self._seen: Passes | RuledOut | None = None
-        self.found_caches = False
-        # Threads see what the main process changes, so they must go before it.
-        self._goes_first = epoch.workers_go_first or (self.thorough and self._strategy == "threads")
+        self.outdates_snapshot = False  # by what it has found
+        self._watches_sharing = self.thorough and executor.shares_objects
+        self._goes_first = epoch.workers_go_first and not self._watches_sharing
         self._trial: Trial | None = None
         if not self.thorough:
-            unprobed = self.probe.tasks != self.sample and self._strategy != "threads"  # the user's collation, say
+            unprobed = self.probe.tasks != self.sample and not executor.shares_objects  # the user's collation, say
             self._trial = Trial(self.sample, watched=False) if unprobed or self._goes_first else None
 
     def begin(self) -> bool:
@@ -133,19 +151,21 @@ class Check:
         record = Recorder(self.main, self._epoch.places, self.sample)
         done: list[tuple[Task, float]] = []
         wall = cpu = idle = 0.0
-        state = Leftovers(self._epoch, self.thorough and self._strategy != "threads")
+        state = Leftovers(self._epoch, self.thorough and not self._executor.shares_objects)
         while len(done) < len(self.sample) and (wall < SAMPLE_SECONDS or len(done) < 2 or self._seen or self._least):
-            began = time.perf_counter(), time.process_time(), idle_seconds()
-            record.resume()
-            with state.watching():
+            if self._watches_sharing and self._epoch.workers_go_first:
+                yield from _first_on_a_thread(self._epoch, self._executor, self._supervisor)
+            with self._executor.watching() if self.thorough else nullcontext(), state.watching():
+                began = time.perf_counter(), time.process_time(), idle_seconds()
+                record.resume()
                 task, made = self._epoch.make_here(record)
-            wall, cpu = wall + time.perf_counter() - began[0], cpu + time.process_time() - began[1]
-            idle += idle_seconds() - began[2]
+                wall, cpu = wall + time.perf_counter() - began[0], cpu + time.process_time() - began[1]
+                idle += idle_seconds() - began[2]
             done.append((task, made.seconds / max(1, len(task.indices))))
             yield task, made
         self.sample = [task for task, _ in done]
         if self.thorough:
-            self.found_caches = state.report()
+            self.outdates_snapshot = state.report()
             waited = min(wall - cpu, idle)  # with no core idle, the rest was a wait for the CPU, not for storage
             self._measure([seconds for _, seconds in done], 1 - waited / wall if wall > 0.05 else 1)
 
@@ -158,6 +178,9 @@ class Check:
 
     def verify(self) -> None:
         "Compare a worker's items with the sample. Raises `Difference` or `RuledOut` unless they are the same."
+        if self.thorough:
+            self.outdates_snapshot |= self._executor.admit([write for item in self.main.writes for write in item])
+            self._planner.findings.advanced = self._executor.advances
         if isinstance(seen := self._seen or self._run_trial(), RuledOut):
             raise seen
         passes, noise = [*self.main.passes, *seen.passes], self._planner.findings.noise
@@ -177,9 +200,6 @@ class Check:
         run = partial(run_trial, self._epoch, self._executor, self._supervisor, made_here=bool(self.main.passes))
         if not self.thorough:
             return run(self._trial) if self._trial else Passes()
-        if self._strategy == "threads":  # after a whole pass, a shared array may be back at what it was
-            last = self.sample[-1]
-            run(Trial([Task(last.number, last.start + len(last.indices) - 1, last.indices[-1:], collate=False)]))
         return run(Trial(self.sample, backwards=(True, False)))
 
 # %% ../../nbs/api/7_engine/10_check.ipynb #f0795a83

@@ -23,7 +23,7 @@ from .planner import Planner
 from .tasks import Cursor, TaskQueue
 from ..executors.pool import Executor
 from ..executors.supervisor import Supervisor
-from ..planning.causes import RuledOut, StartAgain, with_leftovers
+from ..planning.causes import RuledOut, StartAgain
 from ..work.job import Job, Task, TaskResult
 from ..work.runner import EpochSettings, Record, Runner, RunnerHere, sharing_lock
 from ..work.seeding import GLOBAL_GENERATORS, MOST_GENERATORS, twins_among
@@ -53,7 +53,6 @@ class Epoch:
         self.length = job.length() or math.inf
         self.tried_again = -1  # the latest batch that a worker has failed at once
         self.suspects: list[Write] = []  # writes that a worker has reported, for the next check to judge
-        self.in_doubt: set[str] = set()  # the user's objects in which a trial may have left entries
         self.rescan(quick=planner.stays_serial or not workers)
 
     def rescan(self, quick: bool = False) -> None:
@@ -103,7 +102,7 @@ class Epoch:
                 if (yield from attempt(executor, plan.num_workers)):
                     return
             except RuledOut as ruled_out:
-                self.planner.rule_out(with_leftovers(ruled_out.cause, self.in_doubt))
+                self.planner.rule_out(ruled_out.cause)
                 self.rescan()
             except StartAgain:
                 self.rescan()

@@ -71,8 +71,6 @@ def run_trial(epoch: Epoch, executor: Executor, supervisor: Supervisor, trial: T
             raise
         cause = lost_on_the_way(strategy, "crashed where the main process didn't", str(crashed))
         raise RuledOut(replace(cause, rules_out=frozenset({strategy}))) from None
-    finally:
-        epoch.in_doubt |= executor.in_doubt
     if isinstance(outcome, Passes):
         return outcome
     raise FailedInWorker(epoch, strategy, outcome)
@@ -126,12 +124,11 @@ class Inquiry:
         return executor
 
     def _on_new_snapshot(self, trial: Trial) -> list[Fingerprints]:
-        for _ in range(len(self._epoch.job.stages()) + 2):  # each may find another stage to lock
+        while True:  # a worker that uses a stand-in starts it again, until the snapshot refuses that part
             with suppress(StartAgain), self._epoch.supervised(executor := self._executor(), 1) as supervisor:
                 found = run_trial(self._epoch, executor, supervisor, trial)
-                break
-        self._writes += found.writes
-        return found.passes
+                self._writes += found.writes
+                return found.passes
 
     def _on_new_workers(self) -> list[list[Fingerprints]]:
         "The passes of two workers that have done nothing else."
@@ -158,6 +155,11 @@ def _cause(
     epoch: Epoch, strategy: str, difference: Difference, verdict: Verdict, writes: list[list[Write]]
 ) -> Cause | None:
     graph, job = epoch.graph, epoch.job
+    if (verdict.noise or verdict.wrong) and (name := epoch.planner.findings.advanced):
+        what = f"Items change from one call to the next, maybe through {name}, which a trial has advanced."
+        return Cause(
+            ALL_WORKERS, what, "If it keeps a position, batches may differ: start again with strategy='serial'."
+        )
     if verdict.noise and (opaque := [*(opaque_in(graph, job) if strategy != "spawn" else ()), *shared_in(graph)]):
         name = graph.name(opaque[0])
         what = f"Items change from one call to the next, maybe through {name}, which a trial may have advanced."

@@ -37,6 +37,7 @@ class Findings:
     noise: dict[tuple[str, str], bool] = field(default_factory=dict)  # random parts, and whether their type varies
     caches: frozenset[str] = frozenset()  # see `EpochSettings`
     scratch: frozenset[str] = frozenset()
+    advanced: str = ""  # a library's object that each item changes, and so each repeat on a thread
     set_up: dict[int, tuple[str, str]] = field(default_factory=dict)  # by slot, a persistent job's key and its worker
 
 # %% ../../nbs/api/7_engine/04_planner.ipynb #3c6e2a94

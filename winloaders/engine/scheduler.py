@@ -155,7 +155,7 @@ class Scheduler:
                 writes += watch.writes()
                 yield result
             check.verify()
-            if stream.inspector.unexplained(writes) or check.found_caches:  # the snapshot is from before that
+            if stream.inspector.unexplained(writes) or check.outdates_snapshot:  # the snapshot is from before that
                 raise StartAgain
             if check.thorough and self._planner.plan:  # which may now have more workers
                 supervisor.session.grow_to(self._planner.plan.num_workers)

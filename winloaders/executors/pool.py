@@ -26,6 +26,7 @@ from .messages import Failure
 from ..system.interrupts import Guard, uninterrupted
 from ..work.job import Job
 from ..work.runner import EpochSettings
+from ..work.writes import Write
 
 # %% ../../nbs/api/6_executors/4_pool.ipynb #ea2318b7
 class Worker:
@@ -363,8 +364,9 @@ class Executor:
     has_stand_ins = False  # so its workers may turn out to be of no use
     array_bytes = 0  # that each worker maps a copy of
     copied_before = False  # for an earlier epoch
+    advances = ""  # the name of a library's object that they share, and that each item changes
     fresh = False  # set it to have workers use nothing that they have kept
-    in_doubt: frozenset[str] = frozenset()  # the user's objects in which a trial may have left entries
+    shares_objects = False  # with the main process, so its workers may only repeat items that write to none of those
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
         "What can be used again in the next epoch is kept for as long as `key` lives."
@@ -380,8 +382,17 @@ class Executor:
         return False
 
     @contextmanager
+    def watching(self) -> Iterator[None]:
+        "Inside the block, some of the check's items are made for the first time."
+        yield
+
+    def admit(self, writes: list[Write]) -> bool:
+        "Raise `RuledOut` unless workers may repeat those items, which made `writes`. Do they need a new snapshot?"
+        return False
+
+    @contextmanager
     def trial(self) -> Iterator[None]:
-        "Inside the block, what workers do leaves the user's objects unchanged."
+        "Inside the block, a worker makes items that aren't handed out."
         yield
 
 

@@ -6,26 +6,26 @@
 __all__ = ['ThreadWorker', 'Threaded']
 
 # %% ../../nbs/api/6_executors/7_threads.ipynb #59366f9d
+import io
 import threading
 import traceback
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..analysis.bulk import Bulk
 from ..analysis.graph import ObjectGraph
 from ..analysis.places import watched_places
+from ..analysis.rules import open_handles
 from .messages import Failure
 from .pool import Executor, Pool, Session, Worker, own_session
-from ..planning.causes import Cause, RuledOut, StartAgain
+from ..planning.causes import Cause, RuledOut
 from ..snapshot.for_threads import Copies
-from ..snapshot.rollback import Journal, Rollback
 from ..system.frames import thread_frames
 from ..system.interrupts import uninterrupted
 from ..work.devices import FOR_ONE_THREAD, KeepOffDevice, WrongThread, one_thread_only
@@ -33,6 +33,7 @@ from ..work.job import Job
 from ..work.runner import EpochSettings, Progress, Runner, sharing_lock
 from ..work.seeding import GLOBAL_GENERATORS, get_state, preserved, users_torch_threads
 from ..work.thread_rng import own_generators
+from ..work.writes import Write
 
 # %% ../../nbs/api/6_executors/7_threads.ipynb #1f40abe1
 class _KeepingGenerators:
@@ -59,7 +60,6 @@ class ThreadWorker(Worker):
     settings: EpochSettings
     torch_threads: int  # the user's setting
     shared_generators: list[Any]
-    journals: list[Journal]  # has one during a trial
     name = "A loader thread"
 
     def __post_init__(self) -> None:
@@ -93,10 +93,7 @@ class ThreadWorker(Worker):
 
     def run(self, session: Session, request: Any) -> Any:
         try:
-            journal = next(iter(self.journals), None)
-            self._runner.after_item = journal.after_item if journal else tuple
-            with journal.recording() if journal else nullcontext():
-                return self._runner.perform(request)
+            return self._runner.perform(request)
         except WrongThread as refused:
             return one_thread_only(f"Making an item uses {refused}")
         except BaseException as error:
@@ -122,17 +119,17 @@ _written: "weakref.WeakKeyDictionary[object, dict[str, str]]" = weakref.WeakKeyD
 
 class Threaded(Executor):
     strategy = "threads"
+    shares_objects = True
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
         self._written = _written.setdefault(key, {})
         self._copies, self._graph, self._settings = Copies(job, graph, self._written), graph, settings
-        self._journals: list[Journal] = []
         self.note = self._copies.note()
 
     @contextmanager
     def open(self, size: int) -> Iterator[Session]:
         shared = [*self._copies.shared.generators(), *self._graph.inherited_generators()]
-        worker = partial(ThreadWorker, self._copies, self._settings, users_torch_threads(), shared, self._journals)
+        worker = partial(ThreadWorker, self._copies, self._settings, users_torch_threads(), shared)
         pool = Pool(worker, exit_seconds=3)  # a thread that is stuck in an item is left behind
         try:
             if self._copies.locked:
@@ -146,30 +143,37 @@ class Threaded(Executor):
                 sharing_lock.holders.discard(pool)
 
     def shares(self, holder: int) -> bool:
-        return any(id(part) == holder for group in self._copies.shared.groups.values() for part in group)
+        return self._copies.shared_state.has(holder)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._copies.shared_state.watching():
+            yield
+
+    def admit(self, writes: list[Write]) -> bool:
+        state, locked = self._copies.shared_state, self._copies.locked
+        if name := state.lasting_write(writes):
+            what = f"Making an item writes to {name}, which threads share, so each can depend on the items before it."
+            fix = "To use threads, make each item from its index alone, and work on copies of the data."
+            raise RuledOut(Cause(frozenset({"threads"}), what, fix))
+        self.advances = state.librarys_write()
+        needed = self._copies.stages_holding(state.changed())
+        self._written.update(needed)
+        return "" not in locked and not needed.keys() <= locked.keys()
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        rollback = Rollback(self._copies.shared)
-        with preserved(GLOBAL_GENERATORS):
+        "A repeat must take nothing from the user's global generators, nor from a file that is read in order."
+        with ExitStack() as stack:
+            stack.enter_context(preserved(GLOBAL_GENERATORS))
+            for file in open_handles(self._copies.shared):
+                with suppress(OSError):
+                    if isinstance(file, io.IOBase) and not file.writable():
+                        stack.callback(file.seek, file.tell())
             before = list(map(get_state, GLOBAL_GENERATORS))
-            self._journals[:] = [rollback.journal]
-            try:
-                yield
-            finally:
-                self._journals.clear()
-                written = rollback.restore()
-                self.in_doubt |= set(map(self._graph.name, rollback.journal.in_doubt()))
+            yield
             moved = before != list(map(get_state, GLOBAL_GENERATORS))
-        if arrays := [part for part in written if isinstance(part, np.ndarray | torch.Tensor)]:
-            what = f"Making an item writes to {self._graph.name(arrays[0])}, which threads would share."
-            kept = "" if rollback.complete else "The check's writes to it couldn't be undone, so batches may differ."
-            raise RuledOut(Cause(frozenset({"threads"}), what, "To use threads, work on a copy of it.", detail=kept))
         if moved:
             what = "The pipeline draws from a global random generator in a way that threads can't keep apart."
             fix = "To use threads, draw through the module, as in np.random.rand(), or from a generator object."
             raise RuledOut(Cause(frozenset({"threads"}), what, fix))
-        needed = self._copies.stages_holding(written)
-        if "" not in self._copies.locked and needed.keys() - self._copies.locked.keys():
-            self._written.update(needed)
-            raise StartAgain

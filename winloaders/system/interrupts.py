@@ -44,7 +44,8 @@ class uninterrupted:
     def __exit__(self, *error: object) -> None:
         self._open = False
         for number, handler in self._handlers.items():
-            _signal.signal(number, handler)
+            if _signal.getsignal(number) == self._note:  # or else the user's code has set another meanwhile
+                _signal.signal(number, handler)
         while self._arrived:
             number, frame = self._arrived.pop(0)
             self._handlers[number](number, frame)

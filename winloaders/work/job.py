@@ -75,6 +75,10 @@ class Job:
         "Modules that a worker must import, for what they add to other modules."
         return []
 
+    def put_into(self, loader: Any) -> None:
+        "Make `loader`, whose job this is a copy of, work on this copy."
+        raise NotImplementedError
+
     def stages(self) -> dict[str, Any]:
         "Parts of the job that `lock_stage` can guard alone, each with what it holds; `''` holds the rest."
         return {}

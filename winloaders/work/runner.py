@@ -76,8 +76,7 @@ class Runner:
         places: Sequence[Place] = (),  # Those in the job that requests may watch
     ) -> None:
         self.job, self.settings, self.places = job, settings, places
-        self.after_item: Callable[[], object] = tuple  # its owner may want a look
-        self.attempt: Callable[[Callable[[], Any]], Any] = lambda make: make()  # and may try an item again
+        self.attempt: Callable[[Callable[[], Any]], Any] = lambda make: make()  # its owner may try an item again
         self.generators = [*default_generators(), *(generators if len(generators) <= MOST_GENERATORS else ())]
         self._seed = Seeder(settings.seed, self.generators, settings.twins)
         self._progress, self._session, self._lock = progress or Progress(), session, lock or nullcontext()
@@ -103,7 +102,6 @@ class Runner:
                 explain_worker_info(error)
                 raise
             seconds += time.perf_counter() - began
-            self.after_item()
             if record:
                 record(("item", position), None if item is SKIPPED else item)
             if item is not SKIPPED:

@@ -31,6 +31,7 @@ class Write:
     holder: int  # the `id` of the object that changed
     grew: bool = False  # entries were only added or dropped, as in a cache
     values: State = field(default_factory=dict, compare=False)  # what was put in place of something
+    fills: bool = field(default=False, compare=False)  # the variable or the container was empty, as in a lazy set-up
 
 
 class Place:
@@ -58,7 +59,7 @@ class Place:
                 yield Write(self.name, id(self.holder), grew=True)
         elif keys := _other_values(before, after):
             replaced = {key: after[key] for key in keys if before.get(key) is not None and key in after}
-            yield Write(self.name, id(self.holder), not replaced, replaced)
+            yield Write(self.name, id(self.holder), not replaced, replaced, fills=not before)
 
     def revert(self, before: State, after: State) -> None:
         "Undo the change from `before` to `after`, and no other."
@@ -92,7 +93,8 @@ class Variables(Place):
 
     def writes(self, before: Any, after: Any) -> Iterator[Write]:
         for key in _other_values(before, after):
-            yield Write(self.name_of(key), id(self.holder), values={"": after.get(key)})
+            was_empty = before.get(key) is None or before[key] is ABSENT
+            yield Write(self.name_of(key), id(self.holder), values={"": after.get(key)}, fills=was_empty)
 
     def name_of(self, key: object) -> str:
         head, _, tail = self.name.rpartition("{}")
