@@ -140,7 +140,8 @@ def watched_places(job: object, graph: ObjectGraph, any_attribute: bool = False)
         if _is_own_array(part):
             found.append(Values(name, part))
         elif kind in (list, tuple) and len(part) > _FEW:
-            found.append(Records(name, part))
+            if owned or "._" not in path:  # a library's private list is its own business
+                found.append(Records(name, part))
         else:
             waiting += ((path + label, child, owned) for label, child in _children(part, graph))
     return found

@@ -112,7 +112,7 @@ class Check:
     "Compares the workers of `supervisor` with the main process, on the next items of `epoch`."
 
     def __init__(self, epoch: Epoch, executor: Executor, supervisor: Supervisor) -> None:
-        self._epoch, self._executor, self._supervisor = epoch, executor, supervisor
+        self._epoch, self.executor, self._supervisor = epoch, executor, supervisor
         self._planner, self._strategy = epoch.planner, executor.strategy
         self.thorough = self._strategy not in self._planner.findings.trusted
         self._least = len(epoch.queue.peek(1)[0].indices) if epoch.suspects else 0  # the task that wrote, in full
@@ -151,11 +151,11 @@ class Check:
         record = Recorder(self.main, self._epoch.places, self.sample)
         done: list[tuple[Task, float]] = []
         wall = cpu = idle = 0.0
-        state = Leftovers(self._epoch, self.thorough and not self._executor.shares_objects)
+        state = Leftovers(self._epoch, self.thorough and not self.executor.shares_objects)
         while len(done) < len(self.sample) and (wall < SAMPLE_SECONDS or len(done) < 2 or self._seen or self._least):
             if self._watches_sharing and self._epoch.workers_go_first:
-                yield from _first_on_a_thread(self._epoch, self._executor, self._supervisor)
-            with self._executor.watching() if self.thorough else nullcontext(), state.watching():
+                yield from _first_on_a_thread(self._epoch, self.executor, self._supervisor)
+            with self.executor.watching() if self.thorough else nullcontext(), state.watching():
                 began = time.perf_counter(), time.process_time(), idle_seconds()
                 record.resume()
                 task, made = self._epoch.make_here(record)
@@ -179,8 +179,8 @@ class Check:
     def verify(self) -> None:
         "Compare a worker's items with the sample. Raises `Difference` or `RuledOut` unless they are the same."
         if self.thorough:
-            self.outdates_snapshot |= self._executor.admit([write for item in self.main.writes for write in item])
-            self._planner.findings.advanced = self._executor.advances
+            self.outdates_snapshot |= self.executor.admit([write for item in self.main.writes for write in item])
+            self._planner.findings.advanced = self.executor.advances
         if isinstance(seen := self._seen or self._run_trial(), RuledOut):
             raise seen
         passes, noise = [*self.main.passes, *seen.passes], self._planner.findings.noise
@@ -197,7 +197,7 @@ class Check:
         return [write for item in self.main.writes[repeated:] for write in item]
 
     def _run_trial(self) -> Passes:
-        run = partial(run_trial, self._epoch, self._executor, self._supervisor, made_here=bool(self.main.passes))
+        run = partial(run_trial, self._epoch, self.executor, self._supervisor, made_here=bool(self.main.passes))
         if not self.thorough:
             return run(self._trial) if self._trial else Passes()
         return run(Trial(self.sample, backwards=(True, False)))

@@ -174,7 +174,7 @@ def judge(
     repeat = _union(first[0].differences(again) for again in first[1:])
     elsewhere = _union(map(Fingerprints.differences, first, other))
     kinds = _union(first[0].differences(again, kinds_only=True) for again in (*first[1:], *other))
-    noise = {part: part in kinds for part in repeat if part in elsewhere and part[0] != "write"}
+    noise = {part: part in kinds for part in repeat if part in elsewhere}
     state = {part: key for part, key in repeat.items() if part not in elsewhere}
     if not (wrong := state or _union(main.differences(passed, noise) for passed in observed)):
         return Verdict(noise)

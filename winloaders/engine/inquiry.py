@@ -102,7 +102,6 @@ class Inquiry:
 
     def run(self) -> Cause | None:
         "Why the strategy can't be trusted, if it can't. Any noise that it finds goes into the planner's findings."
-        self._epoch.rescan()
         seen, forwards = self._difference.seen.passes, Trial(self._tasks, self._forwards)
         observed = seen if self._difference.thorough else self._on_new_snapshot(Trial(self._tasks, (True,)))
         verdict = judge(self._main, observed, self._on_new_snapshot(forwards), self._on_new_snapshot(forwards))

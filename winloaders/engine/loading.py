@@ -11,7 +11,7 @@ import html
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from .epoch import Attempt, Epoch
+from .epoch import Attempt, Epoch, with_fallback
 from .planner import Planner
 from .scheduler import Scheduler
 from .tasks import Cursor
@@ -79,7 +79,7 @@ def start_workers(planner: Planner, job: Job) -> None:
         yield from ()
         return True
 
-    list(epoch.with_fallback(wait))
+    list(with_fallback(epoch, wait))
 
 # %% ../../nbs/api/7_engine/14_loading.ipynb #167184b5
 class Explanation(str):

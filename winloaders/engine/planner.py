@@ -133,6 +133,10 @@ class Planner:
     def rule_out(self, cause: Cause) -> None:
         self._causes.append(cause)
 
+    def pause(self, why: str) -> None:
+        "Record that the rest of this epoch is serial."
+        self._adopt(WorkerPlan("serial", 0, why))
+
     def shrink(self, count: int, why: str) -> None:
         "Record that only `count` workers could start."
         assert self.plan

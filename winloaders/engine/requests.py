@@ -30,6 +30,7 @@ class Reply:
     writes: list[Write]
     sample: Fingerprints
     outline: bytes  # of the result before its trip back, if it makes one
+    reopened: dict[int, list[int]] = field(default_factory=dict)  # by position, the stand-ins that an item replaced
 
     @cached_property
     def intact(self) -> bool:
@@ -55,14 +56,19 @@ class Order:
 
     def perform(self, runner: Runner) -> Reply:
         sample, watch = Fingerprints(), Watch(runner.places, self.task.indices)
+        reopened: dict[int, list[int]] = {}
+        runner.reopened.clear()
 
         def record(key: Key, value: Any) -> None:
-            if key == ("item", self.sample):
+            if runner.reopened:
+                reopened[key[1]] = runner.reopened.copy()
+                runner.reopened.clear()
+            if key[0] == "item" and (key[1] == self.sample or key[1] in reopened):
                 sample.record(key, value)
 
-        result = runner.make(self.task, None if self.sample is None else record)
+        result = runner.make(self.task, record)
         writes = [replace(write, values={}) for write in watch.writes()]
-        return Reply(result, writes, sample, outline(result.value) if self.travels else b"")
+        return Reply(result, writes, sample, outline(result.value) if self.travels else b"", reopened)
 
 # %% ../../nbs/api/7_engine/06_requests.ipynb #9f6c7947
 @dataclass

@@ -7,7 +7,7 @@ __all__ = ['MOST_RESTARTS', 'CostMeter', 'Scheduler']
 
 # %% ../../nbs/api/7_engine/12_scheduler.ipynb #6456251f
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import repeat, starmap
@@ -15,7 +15,7 @@ from typing import Any
 
 from ..analysis.places import watched_places
 from .check import Check, settle, watch_generators
-from .epoch import Attempt, Epoch, Results
+from .epoch import Attempt, Epoch, Results, with_fallback
 from .inquiry import Difference, FailedInWorker, patience
 from .pinning import pinned
 from .stream import SharedWrites, Stream
@@ -27,7 +27,7 @@ from ..executors.supervisor import ForkedMidEpoch, Supervisor
 from ..planning.causes import ALL_WORKERS, Cause, RuledOut, StartAgain
 from ..system.machine import Machine
 from ..work.job import Task, TaskResult
-from ..work.writes import Watch
+from ..work.writes import Watch, Write
 
 # %% ../../nbs/api/7_engine/12_scheduler.ipynb #3b3e552c
 class CostMeter:
@@ -62,6 +62,19 @@ def _main_goes_on(epoch: Epoch, supervisor: Supervisor, executor: Executor, thor
         return False
     return executor.strategy == "spawn" and supervisor.importing()
 
+
+def _made_meanwhile(
+    epoch: Epoch, supervisor: Supervisor, executor: Executor, thorough: bool
+) -> Generator[tuple[Task, TaskResult], None, list[Write]]:
+    "Make tasks here for as long as the main process should. Returns what they wrote."
+    writes: list[Write] = []
+    while _main_goes_on(epoch, supervisor, executor, thorough) and (tasks := epoch.queue.peek(1)):
+        watch, result = Watch(epoch.places, tasks[0].indices), epoch.make_here()
+        writes += watch.writes()
+        yield result
+        epoch.refuse_to_fork()
+    return writes
+
 # %% ../../nbs/api/7_engine/12_scheduler.ipynb #8dc13879
 class Scheduler:
     "Delivers one epoch."
@@ -89,7 +102,7 @@ class Scheduler:
                     return
                 yield epoch.make_here()
             epoch.rescan()
-        yield from epoch.with_fallback(self._attempt)
+        yield from with_fallback(epoch, self._attempt)
         self._meter.update_cost()
 
     def _attempt(self, executor: Executor | None, size: int) -> Attempt:
@@ -119,6 +132,9 @@ class Scheduler:
         raise RuledOut(cause)
 
     def _settle(self, strategy: str, difference: Difference) -> None:
+        self._epoch.rescan()
+        if self._epoch.made_generator and not difference.late:  # which explains it
+            return
         self._unexplained += not settle(self._epoch, strategy, difference)
         if self._unexplained > MOST_RESTARTS:
             what = "The pipeline keeps changing in the middle of an epoch, and workers only have it as it was."
@@ -145,15 +161,13 @@ class Scheduler:
                 stream.submit(skip=len(check.sample))
             yield from check.make_reference()
             plan = self._planner.retune() if check.thorough else None
+            epoch.refuse_to_fork()
             if (plan and plan.strategy == "serial") or not (check.thorough or queue.peek(1)):
                 return
             writes = check.unshared_writes()
-            while _main_goes_on(epoch, supervisor, executor, check.thorough):
-                if not (tasks := queue.peek(1)):
-                    return
-                watch, result = Watch(epoch.places, tasks[0].indices), epoch.make_here()
-                writes += watch.writes()
-                yield result
+            writes += yield from _made_meanwhile(epoch, supervisor, executor, check.thorough)
+            if not queue.peek(1) and _main_goes_on(epoch, supervisor, executor, check.thorough):
+                return
             check.verify()
             if stream.inspector.unexplained(writes) or check.outdates_snapshot:  # the snapshot is from before that
                 raise StartAgain

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-from .epoch import Attempt, Epoch
+from .epoch import Attempt, Epoch, with_fallback
 from .inquiry import FailedInWorker
 from .notices import warn_of_difference
 from .pinning import pinned
@@ -96,7 +96,7 @@ def stateful_batches(epoch: Epoch, turns: Turns) -> Iterator[Any]:
         return True
 
     epoch.planner.notice(epoch.graph)
-    yield from epoch.with_fallback(attempt)
+    yield from with_fallback(epoch, attempt)
 
 
 def fetch_here(job: Any, queue: TaskQueue, turns: Turns, pin: Callable[[Any], Any] | None) -> Iterator[Any]:

@@ -12,6 +12,7 @@ import time
 from typing import Any
 
 from .check import Check
+from .compare import Fingerprints
 from .epoch import Epoch, Results
 from .inquiry import Difference, FailedInWorker
 from .notices import warn_of_difference
@@ -80,7 +81,7 @@ class Inspector:
     "Raises unless a worker's reply can be handed out."
 
     def __init__(self, epoch: Epoch, strategy: str, check: Check, shared: SharedWrites) -> None:
-        self._shared = shared
+        self._shared, self._executor = shared, check.executor
         self._epoch, self._strategy, self._check, self._findings = epoch, strategy, check, epoch.planner.findings
         self._since_snapshot = Watch(epoch.places)
 
@@ -109,16 +110,24 @@ class Inspector:
             raise StartAgain  # with a thorough check of this task
 
     def sample(self, order: Order, reply: Reply) -> None:
-        if order.sample is not None and reply.sample:
-            index = order.task.indices[order.sample - order.task.start]
-            tasks, main = [Task(order.task.number, order.sample, [index], collate=False)], Passes()
+        "Make the items whose fingerprints came with `reply` here too, and compare them."
+        for key, prints in reply.sample.items():
+            position = key[1]
+            index = order.task.indices[position - order.task.start]
+            tasks, main = [Task(order.task.number, position, [index], collate=False)], Passes()
             try:
                 self._epoch.make(tasks[0], Recorder(main, (), tasks))
             except Exception:  # if that lasts, the user gets it when the check makes this task
                 self._epoch.suspects = [Write("", 0)]  # so that it takes the whole task
                 self._findings.trusted.discard(self._strategy)
                 raise StartAgain from None
-            self._compare(Difference(tasks, main, Passes([reply.sample]), late=True))
+            self._epoch.refuse_to_fork()
+            seen = Fingerprints({key: prints})
+            if position in reply.reopened and main.passes[0].differences(seen, self._findings.noise):
+                for number in reply.reopened[position]:  # what the worker made isn't what the main process has
+                    self._executor.needs(number)
+                raise StartAgain
+            self._compare(Difference(tasks, main, Passes([seen]), late=True))
 
     def _compare(self, difference: Difference) -> None:
         if difference.main.passes[0].differences(difference.seen.passes[0], self._findings.noise):

@@ -164,7 +164,7 @@ class _Server:
             places = watched_places(job, graph)
             loaded.runner = Runner(job, settings, loaded.generators, self._status, number, places=places)
             if graph.of(StandIn):
-                loaded.runner.attempt = Reopener(graph, loaded.cleanup)
+                loaded.runner.attempt = Reopener(graph, loaded.cleanup, loaded.runner.reopened)
             on_failure.pop_all()
         self._jobs[number], self._active = loaded, number
         torch.set_num_threads(1)

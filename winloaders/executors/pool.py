@@ -381,6 +381,10 @@ class Executor:
         "Do the workers use the very object whose `id` is `holder`?"
         return False
 
+    def needs(self, stand_in: int) -> None:
+        "Items need the very part that the stand-in with this number replaces."
+        raise NotImplementedError
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         "Inside the block, some of the check's items are made for the first time."

@@ -148,6 +148,9 @@ class Spawned(Executor):
             self.has_stand_ins, name = True, graph.name(unsent[0].within)
             self.note = f"{name} can't be sent, so processes only serve while no item uses it."
 
+    def needs(self, stand_in: int) -> None:
+        self._pickled.learn(stand_in, loading=False)
+
     @contextmanager
     def open(self, size: int) -> Iterator[Session]:
         _spawned.refresh()

@@ -15,6 +15,7 @@ import pickle
 import random
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from pkgutil import resolve_name
 from typing import Any
@@ -140,9 +141,15 @@ def _reduce_wrapper(wrapper: Any) -> Any:
     return (*recipe, None, None)[:5] + (set_variables,)
 
 
+def _reduce_proxy(proxy: Any) -> Any:
+    "A proxy forwards the request for a recipe too, which would make a second copy of what it points at."
+    return weakref.proxy, (proxy.__init__.__self__,)
+
+
 _REDUCERS: dict[type, Callable[[Any], Any]] = {
     **LOCK_REDUCERS,
     **dict.fromkeys((random.Random, np.random.RandomState, torch.Generator), _reduce_generator),
+    **dict.fromkeys(weakref.ProxyTypes, _reduce_proxy),
     torch.Tensor: reduce_tensor,
     threading.local: lambda local: (threading.local, ()) if type(local) is threading.local else NotImplemented,
     CACHED_FUNCTION: _reduce_cached,

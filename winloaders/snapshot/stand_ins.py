@@ -202,8 +202,9 @@ def _parts_of(holder: object) -> Iterable[Any]:
 class Reopener:
     "In a worker, lets items open again what the main process had opened."
 
-    def __init__(self, graph: ObjectGraph, cleanup: ExitStack) -> None:
-        self._graph, self._cleanup = graph, cleanup
+    def __init__(self, graph: ObjectGraph, cleanup: ExitStack, replaced: list[int]) -> None:
+        "The number of each stand-in that an item replaces is added to `replaced`."
+        self._graph, self._cleanup, self._replaced = graph, cleanup, replaced
 
     def __call__(self, make: Callable[[], Result]) -> Result:
         emptied: list[tuple[Place, Any, Any, StandIn]] = []
@@ -224,6 +225,8 @@ class Reopener:
                 if (now := place.read().get(key)) is None or now is ABSENT:
                     place.put(key, old)
                     touched.append(stand_in)
+                else:
+                    self._replaced.append(number_of(stand_in))
 
     def _slot_of(self, stand_in: StandIn) -> tuple[Place, Any, Any] | None:
         "The nearest place round `stand_in` that code assigns, the key there, and what it held at first."

@@ -77,6 +77,7 @@ class Runner:
     ) -> None:
         self.job, self.settings, self.places = job, settings, places
         self.attempt: Callable[[Callable[[], Any]], Any] = lambda make: make()  # its owner may try an item again
+        self.reopened: list[int] = []  # the stand-ins that items have replaced that way, by number
         self.generators = [*default_generators(), *(generators if len(generators) <= MOST_GENERATORS else ())]
         self._seed = Seeder(settings.seed, self.generators, settings.twins)
         self._progress, self._session, self._lock = progress or Progress(), session, lock or nullcontext()
