@@ -123,9 +123,11 @@ class Shuffler:
 def test_timing_leaves_a_loaders_order_and_draws_as_they_were():
     def epoch(timed):
         torch.manual_seed(0)
-        dl = WinTorchDL(Items(lambda index: index + random.random()), 8, sampler=Shuffler(), num_workers=0)
+        own = random.Random(0)
+        data = Items(lambda index: index + random.random() + own.random())
+        dl = WinTorchDL(data, 8, sampler=Shuffler(), num_workers=0)
         if timed:
             dl.benchmark_workers(["threads"], [2], seconds=0.02)
-        return values(dl)
+        return values(dl), own.random()
 
     assert epoch(timed=True) == epoch(timed=False)

@@ -25,7 +25,7 @@ from .planning.causes import RuledOut
 from .planning.options import Options
 from .snapshot.for_threads import Copies
 from .system.machine import Machine
-from .work.seeding import on_one_torch_thread
+from .work.seeding import on_one_torch_thread, preserved
 
 # %% ../nbs/api/09_tuning.ipynb #9da8bbf4
 class Timings(pd.DataFrame):
@@ -89,7 +89,7 @@ Guard = Callable[[], AbstractContextManager[None]]
 
 @contextmanager
 def on_a_copy(loader: Any) -> Iterator[Guard]:
-    "Make `loader`, which is ours to change, work on a copy of its job. Afterwards, its order is as it was."
+    "Make `loader`, which is ours, work on a copy of its job. Afterwards, its order and generators are as before."
     job, sources = loader._as_job(), loader._sources()
     room = min(2**30, Machine.here().free_memory // 4)
     try:
@@ -108,6 +108,8 @@ def on_a_copy(loader: Any) -> Iterator[Guard]:
             )
 
     with ExitStack() as cleanup:
+        held = [value for name, value in vars(loader).items() if name != "_planner"]  # `after_batch` too
+        cleanup.enter_context(preserved(ObjectGraph(job, held).generators()))
         before = sources.read()
         cleanup.callback(write_random, before["random"])
         cleanup.callback(sources.write, before)
