@@ -128,14 +128,13 @@ def with_fallback(epoch: Epoch, attempt: Callable[[Executor | None, int], Attemp
     while True:
         if epoch.graph.bulk.assumed and not epoch.planner.stays_serial:
             epoch.rescan()
-        if epoch.made_generator:
-            epoch.planner.pause("An item made a random generator, which can only be seeded from the next epoch on.")
-            if (yield from attempt(None, 0)):
-                return
-            continue
         findings = epoch.planner.findings
         epoch.settings = replace(epoch.settings, caches=findings.caches, scratch=findings.scratch)
-        plan, executor = epoch.planner.choose(epoch.job, epoch.graph, epoch.settings)
+        if epoch.made_generator:
+            why = "An item made a random generator, which can only be seeded from the next epoch on."
+            plan, executor = epoch.planner.pause(why), None
+        else:
+            plan, executor = epoch.planner.choose(epoch.job, epoch.graph, epoch.settings)
         try:
             if (yield from attempt(executor, plan.num_workers)):
                 return

@@ -133,9 +133,11 @@ class Planner:
     def rule_out(self, cause: Cause) -> None:
         self._causes.append(cause)
 
-    def pause(self, why: str) -> None:
-        "Record that the rest of this epoch is serial."
-        self._adopt(WorkerPlan("serial", 0, why))
+    def pause(self, why: str) -> WorkerPlan:
+        "A serial plan for the rest of this epoch."
+        plan = WorkerPlan("serial", 0, why)
+        self._adopt(plan)
+        return plan
 
     def shrink(self, count: int, why: str) -> None:
         "Record that only `count` workers could start."
