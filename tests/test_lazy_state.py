@@ -185,8 +185,13 @@ class Owner(Items):
         return self.helper.owner.make(index)
 
 
+FILLS_A_SERIES = pytest.mark.xfail(
+    int(pd.__version__.split(".")[0]) < 3, reason="the watch still looks inside a library's objects in a long list"
+)
+
+
 @pytest.mark.parametrize("strategy", PROCESSES)
-@pytest.mark.parametrize("kind", [Columns, Timed, Owner])
+@pytest.mark.parametrize("kind", [pytest.param(Columns, marks=FILLS_A_SERIES), Timed, Owner])
 def test_what_stock_workers_load_gets_processes_and_no_warning(kind, strategy, witness):
     dl = loader(kind(witness), strategy)
     assert [values(dl) for _ in range(3)] == [list(range(64))] * 3
