@@ -1,11 +1,14 @@
-"""Pipelines built from parts: where their state lives, when it changes, and what their items hold."""
+"""Pipelines built from parts: where their state lives, when it changes, what their items hold, and what else they do."""
 
 import functools
 import importlib
+import random
 import sys
+import threading
 import types
 import uuid
 import warnings
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 from torch.utils.data import DataLoader
@@ -61,8 +64,26 @@ ITEMS = {
     "object": "Record(index, level)",
     "late items only": "index + 1000 * level * (index >= 50)",
 }
+# Each is set up in `__init__` and used by every item. None changes an item.
+SIDE_EFFECTS = {
+    "none": ("pass", "pass"),
+    "DataFrame": (
+        "import pandas; self.table = pandas.DataFrame({'path': ['a.jpg'] * 72, 'label': range(72)})",
+        "self.table.iloc[index].label + self.table['label'][index]",
+    ),
+    "timer": ("pass", "self.last_loaded = time.perf_counter()"),
+    "total time": ("self.seconds = 0.0", "began = time.perf_counter(); self.seconds += time.perf_counter() - began"),
+    "counter": ("self.calls = 0", "self.calls += 1"),
+    "global counter": ("global calls; calls = 0", "global calls; calls += 1"),
+    "counts by label": ("self.counts = collections.Counter()", "self.counts[index % 7] += 1"),
+    "logger": ("self.log = logging.getLogger('pipeline')", "self.log.debug('loading %d', index)"),
+    "log in a list": ("self.loaded = []", "self.loaded.append(index)"),
+    "item cache": ("self.cache = {}", "self.cache.setdefault(index, np.full(3, index))"),
+    "item cache in a list": ("self.cache = [None] * 72", "self.cache[index] = self.cache[index] or str(index)"),
+    "background thread": ("self.beat = 0.0", "pass"),
+}
 SOURCE = """
-import functools, numpy as np, torch
+import collections, functools, logging, time, numpy as np, torch
 {top}
 class Sound(np.ndarray): rate = 0
 def sound(index, rate):
@@ -77,20 +98,24 @@ class Data:
     def __init__(self):
         self.slotted, self.levels, self.level_list = Slotted(), {{'now': 1}}, [1]
         self.slotted.level, self.level_array, self.level_tensor = 1, np.ones(1), torch.ones(())
+        {set_up}
     def read(self): {read}
     def write(self, value): {write}
     def __len__(self): return {length}
     def __getitem__(self, index):
+        {side_effect}
         {change}
         level = self.read()
         return {item}
 """
 
 
-def dataset(home, change, item, folder):
+def dataset(home, change, item, side_effect, folder):
     """A new dataset, from a module in `folder`, or defined as in a notebook if that is `None`."""
     top, read, write = HOMES[home]
-    source = SOURCE.format(top=top, read=read, write=write, change=CHANGES[change], item=ITEMS[item], length=LENGTH)
+    set_up, side_effect = SIDE_EFFECTS[side_effect]
+    parts = {"set_up": set_up, "side_effect": side_effect, "change": CHANGES[change], "item": ITEMS[item]}
+    source = SOURCE.format(top=top, read=read, write=write, length=LENGTH, **parts)
     if folder is None:
         exec(source, variables := {"__name__": "__main__"})
         return variables["Data"]()
@@ -121,13 +146,34 @@ def plain(value):
     return values, getattr(value, "rate", None)
 
 
-def three_epochs(loader_class, home, change, item, folder, size, shuffle, **options):
+@contextmanager
+def in_the_background(step):
+    """Another thread takes `step` every few milliseconds."""
+    done = threading.Event()
+
+    def repeat():
+        while not done.wait(0.003):
+            step()
+
+    (thread := threading.Thread(target=repeat)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def three_epochs(loader_class, home, change, item, side_effect, folder, size, shuffle, **options):
     """The batches as plain values, and the text of our warnings."""
-    data = dataset(home, change, item, folder)
+    data = dataset(home, change, item, side_effect, folder)
     sampler = Sampler(data, size, shuffle, writes=change == "by the sampler")
     collate = list if item in ("array attribute", "object") else None
     loader, epochs = loader_class(data, batch_sampler=sampler, collate_fn=collate, **options), []
-    with warnings.catch_warnings(record=True) as caught:
+    beating = in_the_background(lambda: setattr(data, "beat", random.random()))
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        beating if side_effect == "background thread" else nullcontext(),
+    ):
         warnings.simplefilter("always")
         if options:
             loader.start_workers()

@@ -15,7 +15,7 @@ from numpy.random import rand
 from support import PROCESSES, WORKERS, Items, linux_only, started, values
 
 from winloaders import WinTorchDL, WorkerError, WorkerFallbackWarning
-from winloaders.engine import inquiry
+from winloaders.planning import limits
 
 
 class Counter:
@@ -195,7 +195,7 @@ def test_threads_never_share_a_scratch_array():
 
 @linux_only
 def test_a_forked_worker_that_deadlocks_gives_way_to_spawn(monkeypatch, witness):
-    monkeypatch.setitem(inquiry.PATIENCE_SECONDS, "fork", 1)
+    monkeypatch.setattr(limits, "FORK_PATIENCE_SECONDS", 1)
     with ThreadPoolExecutor(1) as pool:  # as in OpenCV or OpenMP, a child inherits the pool without its threads
         pool.submit(int).result()
         monkeypatch.setattr(threading, "library_pool", pool, raising=False)

@@ -15,11 +15,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import PROCESSES, STRATEGIES, WORKERS, Items, linux_only, posix_only, started, values
+from pipelines import in_the_background
+from support import PROCESSES, STRATEGIES, WORKERS, Items, children, linux_only, posix_only, started, values
 
-from winloaders import WinTorchDL, WorkerFallbackWarning
-from winloaders.engine import inquiry
+from winloaders import WinTorchDL, WorkerFallbackWarning, shutdown
 from winloaders.errors import WorkerWarning
+from winloaders.planning import limits
 
 
 def loader(make, strategy, count=64, **keywords):
@@ -177,6 +178,59 @@ def test_state_that_cant_be_carried_back_ends_on_threads(strategy):
     assert [(item.index, item.rate.locked()) for item in items] == [(index, False) for index in range(64)]
 
 
+@pytest.mark.parametrize("strategy", PROCESSES)
+def test_a_strided_slice_keeps_its_byte_order(strategy, witness):
+    stored = np.arange(640, dtype=">f4").reshape(64, 10)[:, ::2]
+    dl = loader(lambda index: witness(stored[index, ::2]), strategy, collate_fn=list)
+    rows = [row for batch in dl for row in batch]
+    assert {row.dtype.str for row in rows} == {">f4"} and np.array_equal(rows, stored[:, ::2])
+    assert witness.confirm(strategy)
+
+
+def test_a_tensor_is_compared_however_deep_it_lies():
+    def make(index):
+        item = torch.tensor(os.getpid())
+        for _ in range(30):
+            item = {"inner": item}
+        return item
+
+    with pytest.warns(WorkerFallbackWarning, match="other items"):
+        list(loader(make, "spawn", collate_fn=list))
+
+
+@pytest.mark.parametrize("strategy", PROCESSES)
+def test_another_thread_that_draws_is_no_fault_of_the_workers(strategy, witness):
+    def make(index):
+        time.sleep(0.004)
+        return witness(random.random())
+
+    with in_the_background(random.random):
+        dl = loader(make, strategy)
+        assert len(set(values(dl) + values(dl))) > 100
+    assert dl.plan.strategy == strategy and witness.confirm(strategy)
+
+
+@pytest.mark.parametrize("strategy", WORKERS)
+def test_two_passing_errors_in_one_batch_keep_the_workers(strategy, tmp_path, witness):
+    def make(index):
+        if index in (41, 42) and not (tmp_path / str(index)).exists():
+            (tmp_path / str(index)).touch()
+            raise OSError("the share didn't answer")
+        return witness(index)
+
+    dl = loader(make, strategy)
+    assert values(dl) == list(range(64)) and dl.plan.strategy == strategy and witness.confirm(strategy)
+
+
+@pytest.mark.restarts
+def test_new_workers_arent_restarted_to_find_that_an_item_is_random(witness):
+    shutdown()
+    dl = loader(lambda index: witness(os.urandom(1)[0]), "spawn")
+    before = {child.pid for child in children()}
+    list(dl)
+    assert witness.confirm("spawn") and {child.pid for child in children()} == before
+
+
 def test_the_default_device_is_compared():
     batches = iter(loader(lambda index: torch.ones(2), "spawn"))  # torch can't draw the epoch's seed on `meta`
     torch.set_default_device("meta")
@@ -222,7 +276,7 @@ def test_a_fork_that_hangs_in_a_later_epoch_moves_to_spawn(first, monkeypatch, w
         pool = getattr(threading, "library_pool", None) if index >= first else None
         return witness(pool.submit(abs, index).result() if pool else index)
 
-    monkeypatch.setitem(inquiry.PATIENCE_SECONDS, "fork", 1)
+    monkeypatch.setattr(limits, "FORK_PATIENCE_SECONDS", 1)
     dl = loader(make, "fork")
     assert values(dl) == list(range(64)) and witness.confirm("fork")
     with ThreadPoolExecutor(1) as pool:

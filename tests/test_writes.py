@@ -17,7 +17,6 @@ from support import PROCESSES, WORKERS, Items, started, values
 
 import winloaders
 from winloaders import WinTorchDL, WorkerFallbackWarning, shutdown
-from winloaders.errors import WorkerWarning
 
 
 def loader(data, strategy, size=8, **keywords):
@@ -132,31 +131,77 @@ def test_a_rare_write_that_no_other_item_reads_keeps_the_workers(strategy, witne
 
 
 @pytest.mark.parametrize("strategy", WORKERS)
-def test_a_cache_keeps_the_workers_and_is_named_once(strategy, witness):
+def test_a_cache_keeps_the_workers_in_silence(strategy, witness):
     class Cached(Items):
         def __getitem__(self, index):
             return witness(self.cache.setdefault(index, index))
 
     (data := Cached(None)).cache = {}
     dl = loader(data, strategy)
-    with pytest.warns(WorkerWarning, match="adds to dataset.cache") as caught:
-        assert values(dl) == values(dl) == list(range(64))
-    assert len(caught) == 1 and dl.plan.strategy == strategy and witness.confirm(strategy)
+    assert values(dl) == values(dl) == list(range(64))
+    assert dl.plan.strategy == strategy and witness.confirm(strategy)
+
+
+@pytest.mark.parametrize("strategy", PROCESSES)
+@pytest.mark.parametrize("labels", [4, 12])
+def test_a_vocabulary_that_grows_now_and_then_is_right_at_first_and_then_named(labels, strategy):
+    class Labelled(Items):
+        def __getitem__(self, index):
+            return self.vocabulary.setdefault(f"label {index // 40}", len(self.vocabulary))
+
+    (data := Labelled(None, 40 * labels)).vocabulary = {}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = values(loader(data, strategy))
+    said = "".join(str(warning.message) for warning in caught)
+    assert found[:240] == [index // 40 for index in range(len(data))][:240]
+    assert ("adds to dataset.vocabulary" in said) == (labels == 12)
+
+
+@pytest.mark.parametrize("strategy", PROCESSES)
+def test_a_count_that_only_a_late_item_reads_is_named(strategy):
+    class Counted(Items):
+        seen = 0
+
+        def __getitem__(self, index):
+            self.seen += 1
+            return self.seen if index == 101 else 0
+
+    with pytest.warns(WorkerFallbackWarning, match="(?s)writes to dataset.seen.*may differ"):
+        assert values(dl := loader(Counted(None, 128), strategy))[:101] == [0] * 101
+    assert dl.plan.strategy == "serial"
+
+
+class Scaling(Items):
+    def __getitem__(self, index):
+        return index * self.scale
+
+
+def scaled_batches(data, every):
+    for number in range(8):
+        data.scale = 1 + number // every
+        yield range(8 * number, 8 * number + 8)
 
 
 @pytest.mark.core
 @pytest.mark.parametrize("strategy", WORKERS)
-def test_a_sampler_that_tells_the_dataset_its_scale(strategy):
-    def batches():
-        for number in range(8):
-            data.scale = 1 + number // 3
-            yield range(8 * number, 8 * number + 8)
-
-    data = Items(None)
-    data.make = lambda index: index * data.scale
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_sampler_that_tells_the_dataset_its_scale(every, strategy):
+    data = Scaling(None)
     with pytest.warns(WorkerFallbackWarning, match="sampler writes to .*scale"):
-        found = values(loader(data, strategy, 1, batch_sampler=batches()))
-    assert found == [index * (1 + index // 24) for index in range(64)]
+        found = values(loader(data, strategy, 1, batch_sampler=scaled_batches(data, every)))
+    assert found == [index * (1 + index // (8 * every)) for index in range(64)]
+
+
+@pytest.mark.parametrize("strategy", WORKERS)
+def test_a_sampler_that_writes_to_what_threads_would_share(strategy):
+    data = Items(lambda index: index * data.scale)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = values(loader(data, strategy, 1, batch_sampler=scaled_batches(data, 3)))
+    said = "".join(str(warning.message) for warning in caught)
+    assert "sampler writes to dataset.scale" in said and ("may differ" in said) == (strategy == "threads")
+    assert found == [index * (1 + index // 24) for index in range(64)] or strategy == "threads"
 
 
 @pytest.mark.parametrize("strategy", WORKERS)

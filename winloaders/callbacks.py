@@ -144,6 +144,6 @@ def _advice(loader: Any) -> str:
     plan, loader = loader.plan, loader if isinstance(loader, EngineLoader) else loader._on_engine()
     job = loader._as_job()
     option = suggestion(job, loader._planner.options) if isinstance(job, LoaderJob) else ""
-    if plan.strategy in ("serial", "threads"):
+    if not plan._traits.results_travel:
         return f"It loaded with {plan._workers}: {plan.reason} {option}".strip()
     return option or "Try more workers or smaller files; benchmark_workers() shows what takes the time."

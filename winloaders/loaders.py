@@ -25,7 +25,7 @@ from .adapters.fastai_job import LoaderJob
 from .adapters.image_options import time_options, warn_of_idle_options
 from .adapters.patches import overrides
 from .adapters.resumable import ResumableLoader
-from .adapters.steps import sample_steps
+from .adapters.steps import time_steps
 from .adapters.stock import PicklesAsStock, stock_class
 from .analysis.objects import loaded_types
 from .engine import loading
@@ -278,7 +278,7 @@ def benchmark(loader: Any, strategies: list[str] | None, counts: list[int] | Non
     if isinstance(made := convert(loader, {}), WinTorchDL):
         return made.benchmark_workers(strategies, counts, seconds)
     with on_a_copy(_working_part(made)) as guarded:
-        steps, images = sample_steps(made), partial(time_options, _working_part(made))
+        steps, images = partial(time_steps, _working_part(made)), partial(time_options, _working_part(made))
         return time_workers(partial(convert, made), guarded, strategies, counts, seconds, steps, images)
 
 

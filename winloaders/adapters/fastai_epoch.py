@@ -84,14 +84,9 @@ def recorded(
         record.return_to_present()
         planner.bookmark.go_on()
     record.arrive(None if own_cuts else head[: start.items], order_sources(loader))
-    try:
-        for batch in batches:
-            indices = None if own_cuts else head[: cursor.position]
-            streams = [stream_state(loader.dataset)] if stream else ()
-            reached = Reached(record.reached[-1].batches + 1, cursor.position, indices, streams)
-            planner.bookmark.hand_out(record, reached)
-            yield batch
-            del batch  # or it would live while the next is made
-        record.ended = True
-    finally:
-        record.left = True
+
+    def reached(count: int) -> Reached:
+        indices = None if own_cuts else head[: cursor.position]
+        return Reached(count, cursor.position, indices, [stream_state(loader.dataset)] if stream else ())
+
+    yield from planner.bookmark.hand_out(record, batches, reached)

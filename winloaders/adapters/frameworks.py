@@ -15,6 +15,7 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
+from ..analysis.digest import mapping_rules
 from ..analysis.objects import loaded_types, variables_of
 from ..engine.notices import announce_loss_of_workers
 from ..planning.options import Options
@@ -142,6 +143,19 @@ def _build_traceable(address: int, build: Any, *arguments: Any) -> Any:
     transform = build(*arguments)
     vars(transform)["get_transform_info"] = partial(_signed_info, transform, address)
     return transform
+
+
+def _without_monais_accidents(mapping: Any) -> Any:
+    "MONAI notes the `id()` of each transform that it applies, and collates an image's notes in the order of a set."
+    key_types = {type(key).__name__ for key in mapping}
+    if "TraceKeys" in key_types:
+        return {key: value for key, value in mapping.items() if key != "id"}
+    if "MetaKeys" in key_types:
+        return {key: mapping[key] for key in sorted(mapping, key=str)}
+    return mapping
+
+
+mapping_rules["monai"] = _without_monais_accidents
 
 
 def _signed_info(transform: Any, address: int) -> dict[str, Any]:

@@ -6,12 +6,15 @@
 __all__ = ['ImageSteps']
 
 # %% ../../nbs/api/8_adapters/09_images.ipynb #f30ba20c
+import copy
 import io
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from fastai.data.core import Datasets, TfmdLists
@@ -27,24 +30,26 @@ from .decoding import Pixels, Size, read, reduction_of
 from .patches import changed_in, implementations, is_stock, overrides
 from .resizing import KINDS, Photo, least_scale, photo
 from ..system.store import Store
+from ..work.thread_rng import own_generators
 
 # %% ../../nbs/api/8_adapters/09_images.ipynb #2908ad7b
-@cache
-def _agrees_with_fastai() -> bool:
+_agreed: "WeakKeyDictionary[Any, dict[object, bool]]" = WeakKeyDictionary()  # by a step of each pipeline
+
+
+def _agrees_with_fastai(kind: Any, resizers: list[Any], split: int | None, fast: bool) -> bool:
     file, exif = io.BytesIO(), Image.Exif()
     exif[0x0112] = 6  # lies on its side
-    Image.frombytes("RGB", (32, 24), bytes(range(256)) * 9).save(file, "JPEG", exif=exif)
-    try:
-        ours, stock = photo(read(file, "RGB"), PILImage, False), PILImage.create(file.getvalue())
-        pairs = [(ours, stock)]
-        for corner in (3, 2), (12, 4):
-            pairs.append(tuple(image.crop_pad(20, corner, resize_to=(9, 7)) for image in pairs[0]))
-        return all(
-            ours.as_image().info == stock.info and np.array_equal(ours.as_tensor(), ToTensor()(PILImage(stock)))
-            for ours, stock in pairs
-        )
-    except Exception:
-        return False
+    ramp = Image.linear_gradient("L").resize((64, 48))
+    Image.merge("RGB", [ramp, ramp.rotate(90), ramp.rotate(180)]).save(file, "JPEG", exif=exif)
+    with suppress(Exception), own_generators():
+        ours, stock = photo(read(file, kind._open_args["mode"]), kind, fast), kind.create(file.getvalue())
+        for step in copy.deepcopy(resizers):
+            ours = step(ours, split_idx=split)
+            if step.do:  # with the same draws
+                stock = Transform.__call__(step, stock, split_idx=split)
+        error = np.abs(np.asarray(ours.as_tensor(), float) - np.asarray(ToTensor()(stock), float))
+        return bool(error.mean() <= (2 if fast else 0)) and ours.as_image().info == stock.info
+    return False
 
 
 def _obstacles(loader: Any) -> Iterator[str]:
@@ -54,8 +59,6 @@ def _obstacles(loader: Any) -> Iterator[str]:
     changed = [f"{owner.__name__}.{name}" for owner, name in bypassed if not is_stock(getattr(owner, name, print))]
     changed += changed_in(*KINDS, Transform, Pipeline)
     yield from (f"{name} is patched" for name in changed)
-    if not _agrees_with_fastai():
-        yield "this version of fastai treats images in a way that we don't know"
 
 
 def _created_by(step: Any) -> Any:
@@ -106,8 +109,20 @@ class ImageSteps:
         steps = loader.after_item.fs if type(loader.after_item) is Pipeline else ()
         present = [kind for kind in (*_RESIZERS, *_BYSTANDERS, ToTensor) if kind in map(type, steps)]
         self._known = [kind for kind in present if not any(changed_in(kind))]
-        self.resizes = any(self._role(step) == "resizes" for step in steps)
-        self.obstacle = next(_obstacles(loader), "") if self.readers or self.resizes else "no step is one that we know"
+        resizers = [step for step in steps if self._role(step) == "resizes"]
+        self.resizes = bool(resizers)
+        self.obstacle = next(_obstacles(loader), "") if self.readers or resizers else "no step is one that we know"
+        if not (self.obstacle or self._agrees(resizers)):
+            self.obstacle = "this version of fastai treats images in a way that we don't know"
+
+    def _agrees(self, resizers: list[Any]) -> bool:
+        answers = _agreed.setdefault(resizers[0] if resizers else self.readers[0][0], {})
+        kinds = {kind for _, kind in self.readers} or {PILImage}
+        cases = [(kind, getattr(self.loader.after_item, "split_idx", None), self.fast) for kind in kinds]
+        for kind, split, fast in cases:
+            if (kind, split, fast) not in answers:
+                answers[kind, split, fast] = _agrees_with_fastai(kind, resizers, split, fast)
+        return all(answers[case] for case in cases)
 
     def _role(self, step: Any) -> str:
         if (kind := type(step)) not in self._known or _has_own_code(step):

@@ -85,21 +85,12 @@ def _epoch(
     sampled = _noted(sampled, ahead)
     position, first = _pass_over(job, record, order_sources(loader), sampled, ahead)
     turns = Turns(setup, record.start, stream=getattr(job, "stream", False))
-    cursor, count = Cursor(record.start.batches, position), record.start.batches
-    try:
-        for batch in _batches(loader, planner, job, chain(first, sampled), cursor, turns):
-            count += 1
-            reached = Reached(count, 0, ahead.popleft() if ahead else None, turns.states, turns.next_slot)
-            if type(batch) is Raised:  # it only counts if the loop goes on, so a resumed run tries it again
-                yield batch
-                planner.bookmark.hand_out(record, reached)
-                continue
-            planner.bookmark.hand_out(record, reached)
-            yield batch
-            del batch  # or it would live while the next is made
-        record.ended = True
-    finally:
-        record.left = True
+    batches = _batches(loader, planner, job, chain(first, sampled), Cursor(record.start.batches, position), turns)
+
+    def reached(count: int) -> Reached:
+        return Reached(count, 0, ahead.popleft() if ahead else None, turns.states, turns.next_slot)
+
+    yield from planner.bookmark.hand_out(record, batches, reached)
 
 
 def _noted(sampled: Iterator[Any], ahead: deque[Any]) -> Iterator[Any]:
@@ -142,7 +133,7 @@ def _batches(
 def _look_up(job: TorchJob, indices: Iterable[Any], pin: Any) -> Any:
     "Items that are in memory need no seeds."
     try:
-        batch = job.make_batch([job.dataset[index] for index in indices])
+        batch = job.make_batch(list(map(job.make_item, indices)))
         return pin(batch) if pin else batch
     except Exception as error:
         return Raised(error)

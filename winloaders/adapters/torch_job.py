@@ -32,7 +32,7 @@ from ..engine.planner import Planner
 from ..engine.resume import stream_state, write_random
 from ..engine.stateful import Fetch, Fetched, Setup
 from ..errors import WorkerError
-from ..planning.causes import Cause
+from ..planning.causes import SHARING, Cause
 from ..work.job import Job, describe_item
 from ..work.seeding import GLOBAL_GENERATORS, get_state
 
@@ -101,10 +101,8 @@ def in_memory(dataset: Any) -> bool:
     return type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor, TensorDataset)
 
 # %% ../../nbs/api/8_adapters/04_torch_job.ipynb #a626c1f8
-_NO_THREADS = Cause(
-    frozenset({"threads"}), "Only processes have the get_worker_info() that splits a stream.", expected=True
-)
-_NO_INIT = Cause(frozenset({"threads"}), "worker_init_fn won't run, since it needs worker processes.")
+_NO_THREADS = Cause(SHARING, "Only processes have the get_worker_info() that splits a stream.", expected=True)
+_NO_INIT = Cause(SHARING, "worker_init_fn won't run, since it needs worker processes.")
 
 # %% ../../nbs/api/8_adapters/04_torch_job.ipynb #a0c4462d
 class StatefulJob(TorchJob):

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['CACHED_FUNCTION', 'ATOMS', 'is_atom', 'variables_of', 'set_variables', 'loaded_types', 'attributes_of', 'slots_of',
-           'set_attribute', 'has_finalizer']
+           'set_attribute', 'may_drop_attributes', 'has_finalizer']
 
 # %% ../../nbs/api/4_analysis/2_objects.ipynb #648a38d7
+import enum
 import functools
 import sys
 import types
@@ -16,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from .user_code import is_users
+from .user_code import cached_by_type, is_users
 
 # %% ../../nbs/api/4_analysis/2_objects.ipynb #15cd05bf
 CACHED_FUNCTION = type(functools.cache(len))
@@ -68,6 +69,14 @@ def set_attribute(instance: object, name: str, value: object) -> None:
         slot.__set__(instance, value)
     else:
         variables_of(instance)[name] = value
+
+
+@cached_by_type
+def may_drop_attributes(kind: type) -> bool:
+    "Does `kind` have its own way to be pickled?"
+    hooks = {"__reduce__", "__reduce_ex__", "__getstate__"}
+    by_name = issubclass(kind, type | types.FunctionType | types.ModuleType | enum.Enum)
+    return not by_name and any(hooks & vars(cls).keys() for cls in kind.__mro__[:-1])
 
 
 def has_finalizer(kind: type) -> bool:

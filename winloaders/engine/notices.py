@@ -11,9 +11,9 @@ import textwrap
 import warnings
 
 from ..errors import WorkerError, WorkerFallbackWarning, WorkerWarning
-from ..planning.causes import ALL_WORKERS, Cause
+from ..planning.causes import ALL_WORKERS, TRAITS, Cause
 from ..planning.options import Options
-from ..planning.plan import WorkerPlan, first_choice
+from ..planning.plan import WorkerPlan, first_choice, serial_plan
 from ..system.machine import Machine
 
 # %% ../../nbs/api/7_engine/01_notices.ipynb #b12ab4e1
@@ -26,9 +26,10 @@ def announce(
         causes = [cause for cause in causes if cause.what not in warned]
     if not causes:
         return
-    now = "in the main process" if plan.strategy == "serial" else f"with {plan._workers}"
-    first = first_choice(options, machine)
-    instead = "threads" if first == "threads" else "forked ones" if plan.strategy == "spawn" else "processes"
+    now = f"with {plan._workers}" if plan.num_workers else "in the main process"
+    instead = "forked ones" if plan._traits.results_travel else "processes"
+    if TRAITS[first_choice(options, machine)].shares_objects:
+        instead = first_choice(options, machine)
     lines = "\n".join([*map(str, causes), note]).strip()
     text = f"loading {now} instead of {instead}.\n{textwrap.indent(lines, '  ')}"
     if not options.fallback:
@@ -39,8 +40,7 @@ def announce(
 
 def announce_loss_of_workers(options: Options, what: str, fix: str, warned: set[str]) -> None:
     "Warn once, or raise, for a fallback to serial loading that no plan has made."
-    serial = WorkerPlan("serial", 0, what)
-    announce(options, Machine.here(), serial, [Cause(ALL_WORKERS, what, fix)], "", warned)
+    announce(options, Machine.here(), serial_plan(what), [Cause(ALL_WORKERS, what, fix)], "", warned)
 
 
 def warn(text: str, category: type[Warning] = RuntimeWarning) -> None:

@@ -12,7 +12,7 @@ import random
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -20,9 +20,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..analysis.digest import outline
 from ..analysis.objects import variables_of
-from .compare import outline
 from ..work.accelerator import available_accelerator, started_accelerator
+from ..work.job import Raised
 from ..work.seeding import GENERATOR_TYPES, GLOBAL_GENERATORS, get_state, own_rank, set_state
 
 # %% ../../nbs/api/7_engine/03_resume.ipynb #0d638b0b
@@ -242,10 +243,21 @@ class Bookmark:
         self.record = EpochRecord(self.pending["epoch"] if self.pending else None)
         return self.record
 
-    def hand_out(self, record: EpochRecord, reached: Reached) -> None:
-        "Of several iterators, the one that gave the latest batch counts."
-        self.record = record
-        record.reached.append(reached)
+    def hand_out(self, record: EpochRecord, batches: Iterable[Any], reached: Callable[[int], Reached]) -> Iterator[Any]:
+        "`batches`, each noted in `record`. `reached` says how far the epoch has come after that many."
+        try:
+            for batch in batches:
+                now = reached(record.reached[-1].batches + 1)
+                if type(batch) is Raised:  # it only counts if the loop goes on, so a resumed run tries it again
+                    yield batch
+                self.record = record  # of several iterators, the one that gave the latest batch counts
+                record.reached.append(now)
+                if type(batch) is not Raised:
+                    yield batch
+                del batch  # or it would live while the next is made
+            record.ended = True
+        finally:
+            record.left = True
 
     def go_on(self) -> None:
         "The epoch's first batch is wanted."

@@ -11,7 +11,7 @@ from winloaders.executors.processes import Forked, Spawned, drop_kept
 from winloaders.executors.threads import Threaded
 
 # %% ../../nbs/api/6_executors/0_overview.ipynb #5bfc2e6d
-EXECUTORS: dict[str, type[Executor]] = {kind.strategy: kind for kind in (Spawned, Forked, Threaded)}
+EXECUTORS: dict[str, type[Executor]] = {kind.traits.name: kind for kind in (Spawned, Forked, Threaded)}
 
 
 def shutdown() -> None:

@@ -25,7 +25,7 @@ from .transport import Outbox, ReplyTable
 from ..registry import start_hooks
 from ..snapshot.for_spawn import JobMessage
 from ..snapshot.process_state import Setting, apply_settings, clear_caches
-from ..snapshot.stand_ins import Reopener, StandIn, Touched, number_of, touched
+from ..snapshot.stand_ins import Reopener, StandIn, Touched, number_of, replace_counts, touched
 from ..snapshot.unpacking import Unpacker
 from ..system.channel import Channel
 from ..system.shared_memory import Block
@@ -161,7 +161,8 @@ class _Server:
             if not job.processes_only:
                 _protect_files(graph)
             job.start()
-            places = watched_places(job, graph)
+            places = watched_places(graph)
+            replace_counts(places, settings.counts, loaded.cleanup)
             loaded.runner = Runner(job, settings, loaded.generators, self._status, number, places=places)
             if graph.of(StandIn):
                 loaded.runner.attempt = Reopener(graph, loaded.cleanup, loaded.runner.reopened)

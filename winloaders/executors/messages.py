@@ -72,9 +72,9 @@ class Unsendable:
 
 @dataclass(frozen=True)
 class Used:
-    "The reply, when the work has touched the stand-in `number`."
+    "The reply, when the work has touched the stand-in `number`, or read the count with that name."
 
-    number: int
+    number: int | str
 
 # %% ../../nbs/api/6_executors/1_messages.ipynb #792e0bbd
 @dataclass(frozen=True)

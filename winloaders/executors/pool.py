@@ -23,6 +23,8 @@ from typing import Any
 
 from ..analysis.graph import ObjectGraph
 from .messages import Failure
+from ..planning.causes import Traits
+from ..planning.verdicts import Accept, Verdict
 from ..system.interrupts import Guard, uninterrupted
 from ..work.job import Job
 from ..work.runner import EpochSettings
@@ -176,7 +178,7 @@ class WorkerOwner:
         self.session: Session | None = None  # what it is doing: loading a job, or running a request
         self.request: Any = None
         self.since = time.monotonic()
-        self.warm = self.leaving = self.finished = False
+        self.warm = self.used = self.leaving = self.finished = False
         self.loss: tuple[Session | None, Lost] | None = None
         self.thread = threading.Thread(target=self._serve, name=f"winloaders-{slot}", daemon=True)
 
@@ -248,6 +250,7 @@ class WorkerOwner:
         return None
 
     def _run(self, session: Session, request: Any) -> None:
+        self.used = True
         outcome = self.worker.run(session, request)
         if session.on_answer:
             session.on_answer(outcome)
@@ -359,30 +362,29 @@ def stop_all() -> None:
 class Executor:
     "A job, ready for workers of one kind."
 
-    strategy: str
+    traits: Traits
     note = ""  # for the plan's reason
     has_stand_ins = False  # so its workers may turn out to be of no use
     array_bytes = 0  # that each worker maps a copy of
     copied_before = False  # for an earlier epoch
     advances = ""  # the name of a library's object that they share, and that each item changes
-    fresh = False  # set it to have workers use nothing that they have kept
-    shares_objects = False  # with the main process, so its workers may only repeat items that write to none of those
+    used_before = False  # its workers had made items when the session began, and may remember something of that
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
         "What can be used again in the next epoch is kept for as long as `key` lives."
         raise NotImplementedError
 
     @contextmanager
-    def open(self, size: int) -> Iterator[Session]:
-        "A session for `size` workers. They start when its pool is refilled."
+    def open(self, size: int, fresh: bool = False) -> Iterator[Session]:
+        "A session for `size` workers. They start when its pool is refilled. If `fresh`, they use no kept job."
         raise NotImplementedError
 
     def shares(self, holder: int) -> bool:
         "Do the workers use the very object whose `id` is `holder`?"
         return False
 
-    def needs(self, stand_in: int) -> None:
-        "Items need the very part that the stand-in with this number replaces."
+    def verdict_on_use(self, stand_in: int, loading: bool = False) -> Verdict:
+        "A worker needs the very part that the stand-in with this number replaces."
         raise NotImplementedError
 
     @contextmanager
@@ -390,9 +392,9 @@ class Executor:
         "Inside the block, some of the check's items are made for the first time."
         yield
 
-    def admit(self, writes: list[Write]) -> bool:
-        "Raise `RuledOut` unless workers may repeat those items, which made `writes`. Do they need a new snapshot?"
-        return False
+    def admit(self, writes: list[Write]) -> Verdict:
+        "May workers repeat those items, which made `writes`?"
+        return Accept()
 
     @contextmanager
     def trial(self) -> Iterator[None]:

@@ -26,9 +26,10 @@ from .child import Inherited
 from .pool import GIVE_WAY_SECONDS, Executor, Pool, Session, own_session
 from .process_worker import ProcessWorker, SessionJob
 from .transport import ReplyTable
-from ..planning.causes import Cause, RuledOut, no_room
+from ..planning.causes import TRAITS, RuledOut, no_room, not_to_inherit
+from ..planning.verdicts import Verdict
 from ..snapshot.caches import Version
-from ..snapshot.for_spawn import Needs, PickledJob
+from ..snapshot.for_spawn import PickledJob, Refused
 from ..snapshot.large import packed_lists
 from ..snapshot.native import opaque_in
 from ..snapshot.process_state import Reloads
@@ -60,7 +61,7 @@ class _Kept:
 class _Memory:
     "What lasts from one of a loader's epochs to the next."
 
-    needs: Needs = field(default_factory=Needs)
+    refused: Refused = field(default_factory=dict)
     kept: _Kept = field(default_factory=_Kept)
     lists: object = None  # the long ones, packed
     blocks: list[Block] = field(default_factory=list)  # of its arrays
@@ -136,11 +137,11 @@ def drop_kept() -> None:
 
 # %% ../../nbs/api/6_executors/6_processes.ipynb #e6a0f980
 class Spawned(Executor):
-    strategy = "spawn"
+    traits = TRAITS["spawn"]
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
         self._memory, self._settings = _spawned.memories.setdefault(key, _Memory()), settings
-        self._pickled, self._persistent = PickledJob(job, graph, settings, self._memory.needs), job.persistent
+        self._pickled, self._persistent = PickledJob(job, graph, settings, self._memory.refused), job.persistent
         self.array_bytes, self.copied_before = self._pickled.array_bytes, bool(self._memory.blocks)
         if job.persistent:
             _spawned.pool.persistent.add(key)
@@ -148,24 +149,25 @@ class Spawned(Executor):
             self.has_stand_ins, name = True, graph.name(unsent[0].within)
             self.note = f"{name} can't be sent, so processes only serve while no item uses it."
 
-    def needs(self, stand_in: int) -> None:
-        self._pickled.learn(stand_in, loading=False)
+    def verdict_on_use(self, stand_in: int, loading: bool = False) -> Verdict:
+        return self._pickled.verdict_on_use(stand_in, loading)
 
     @contextmanager
-    def open(self, size: int) -> Iterator[Session]:
+    def open(self, size: int, fresh: bool = False) -> Iterator[Session]:
         _spawned.refresh()
+        self.used_before = any(owner.used for owner in list(_spawned.pool.owners.values()))
         pickled, memory = self._pickled, self._memory
         try:
             records, version = pickled.seal()
         except MemoryError:
-            raise RuledOut(no_room("spawn", self.array_bytes)) from None
+            raise RuledOut(no_room(self.traits, self.array_bytes)) from None
         room = psutil.virtual_memory()
         if room.available < room.total / 5 and not self._persistent:  # each worker's cache grows to the whole
             version = None
         # Workers may change what they have, so it only counts as kept again if the session ends well.
-        kept, memory.kept = (_Kept() if self.fresh else memory.kept).after(records, version), _Kept()
+        kept, memory.kept = (_Kept() if fresh else memory.kept).after(records, version), _Kept()
         _spawned.keep(memory, pickled)
-        message = replace(pickled.message, records_key=kept.records_key, job_key="" if self.fresh else kept.job_key)
+        message = replace(pickled.message, records_key=kept.records_key, job_key="" if fresh else kept.job_key)
         job = SessionJob(self._settings, ReplyTable(pickled.table), pickled, message, _spawned.wanted_keys)
         session = Session(_spawned.pool, job, size)
         ended_well = self._persistent  # such workers are meant to change what they have
@@ -178,23 +180,23 @@ class Spawned(Executor):
             raise
         finally:
             session.close()
-            memory.kept = kept if ended_well and not self.fresh else _Kept()
+            memory.kept = kept if ended_well and not fresh else _Kept()
 
 # %% ../../nbs/api/6_executors/6_processes.ipynb #9e4b61f8
 _WITH_THREADS = ("concurrent.futures.Executor", "multiprocessing.pool.Pool", "multiprocessing.managers.BaseProxy")
 
 
 class Forked(Executor):
-    strategy = "fork"
+    traits = TRAITS["fork"]
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
         for part in chain(graph.of(loaded_types(*_WITH_THREADS)), opaque_in(graph, job)):
             what = f"{graph.name(part)} has state outside Python, which forked workers would share or lack."
-            raise RuledOut(Cause(frozenset({"fork"}), what, "Use strategy='auto' or 'spawn'.", expected=True))
+            raise RuledOut(not_to_inherit(what))
         self._inherited, self._settings = Inherited(job, graph, ReplyTable(graph.users_code())), settings
 
     @contextmanager
-    def open(self, size: int) -> Iterator[Session]:
+    def open(self, size: int, fresh: bool = False) -> Iterator[Session]:
         pool = Pool(partial(ProcessWorker, self._inherited))
         with own_session(pool, SessionJob(self._settings, self._inherited.table), size) as session:
             pool.refill(session)  # the fork is the snapshot

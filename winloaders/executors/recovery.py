@@ -19,7 +19,7 @@ from ..errors import WorkerError
 from .messages import Failure
 from .pool import Lost, Session, WorkerDied, WorkerOwner
 from .process_worker import Abandoned, NoTemporaryFile
-from ..planning.causes import Cause, RuledOut, hung, lost_on_the_way
+from ..planning.causes import Cause, RuledOut, Traits, hung, lost_on_the_way
 from ..system.watchdog import is_out_of_memory
 from ..work.job import Job, describe_position
 
@@ -54,15 +54,15 @@ def _advice_for(error: BaseException) -> str:
 class Recovery:
     "Decides what follows when a worker of `session` ends or can't start."
 
-    def __init__(self, session: Session, job: Job, strategy: str, shrunk: Callable[[int, str], None]) -> None:
-        self.session, self._job, self._strategy, self._shrunk = session, job, strategy, shrunk
+    def __init__(self, session: Session, job: Job, traits: Traits, shrunk: Callable[[int, str], None]) -> None:
+        self.session, self._job, self._traits, self._shrunk = session, job, traits, shrunk
         self._deaths: Counter[tuple[Any, int]] = Counter()
 
     def refused(self, slot: int, failure: Failure) -> None:
         "The worker in `slot` couldn't load the job."
         if failure.out_of_memory:
             return self._shrink(slot, failure.summary, _MORE_MEMORY)
-        raise RuledOut(lost_on_the_way(self._strategy, "couldn't load the pipeline", str(failure)))
+        raise RuledOut(lost_on_the_way(self._traits, "couldn't load the pipeline", str(failure)))
 
     def lost(self, lost: Lost, wanted: bool) -> None:
         "A worker has ended. Its request is replayed if it is still `wanted`."
@@ -124,8 +124,8 @@ class Recovery:
             return
         if self.session.size == 1 or self._job.processes_only:
             self.session.pool.untold = ""
-            what = f"No {'thread' if self._strategy == 'threads' else 'worker process'} could start ({why})."
-            raise RuledOut(Cause(frozenset({self._strategy}), what, fix, detail=traceback))
+            what = f"No {'thread' if self._traits.shares_objects else 'worker process'} could start ({why})."
+            raise RuledOut(Cause(frozenset({self._traits.name}), what, fix, detail=traceback))
         self.session.give_up(slot)
         self._shrunk(self.session.size, why)
 
@@ -133,8 +133,8 @@ class Recovery:
 class HangWatch:
     "Rules a strategy out if one of its workers hangs where the main process wouldn't."
 
-    def __init__(self, session: Session, job: Job, strategy: str) -> None:
-        self._session, self._job, self._strategy = session, job, strategy
+    def __init__(self, session: Session, job: Job, traits: Traits) -> None:
+        self._session, self._job, self._traits = session, job, traits
         self.item_seconds = math.inf  # for which a worker may be idle over one item
         # What each busy worker is at, when it last used CPU time there, and its total.
         self._activity: dict[WorkerOwner, tuple[object, float, float]] = {}
@@ -153,12 +153,12 @@ class HangWatch:
             if request is not None:
                 stuck = now - since > self.item_seconds
             else:
-                limit = STUCK_SECONDS / 6 if self._strategy == "fork" else STUCK_SECONDS
+                limit = STUCK_SECONDS / 6 if self._traits.inherits_native_state else STUCK_SECONDS
                 stuck = now - since > limit or now - owner.since > 10 * STUCK_SECONDS
             if stuck:
                 stack = owner.worker.stack()
                 self._session.pool.stop([owner])
                 if request is None:
-                    raise RuledOut(hung(self._strategy, "while it loaded the pipeline", stack))
+                    raise RuledOut(hung(self._traits, "while it loaded the pipeline", stack))
                 item = describe_request(self._job, request, position)
-                raise RuledOut(hung(self._strategy, "over an item", f"It was loading {item}:\n{stack}"))
+                raise RuledOut(hung(self._traits, "over an item", f"It was loading {item}:\n{stack}"))

@@ -12,7 +12,7 @@ import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,8 @@ from ..analysis.places import watched_places
 from ..analysis.rules import open_handles
 from .messages import Failure
 from .pool import Executor, Pool, Session, Worker, own_session
-from ..planning.causes import Cause, RuledOut
+from ..planning.causes import SHARING, TRAITS, Cause, RuledOut
+from ..planning.verdicts import Accept, Demote, Recheck, Verdict
 from ..snapshot.for_threads import Copies
 from ..system.frames import thread_frames
 from ..system.interrupts import uninterrupted
@@ -83,7 +84,7 @@ class ThreadWorker(Worker):
             job = self.copies.make(self._resources)
             job.start()
             graph = ObjectGraph(job, bulk=Bulk())
-            places = watched_places(job, graph)
+            places = watched_places(graph)
             lock = self.copies.put_under(job, sharing_lock)  # last, since through it a walk would reach all the program
             lock = _KeepingGenerators(self.shared_generators) if lock and self.shared_generators else lock
             self._runner = Runner(job, self.settings, graph.generators(), self._progress, session.number, lock, places)
@@ -114,20 +115,27 @@ class ThreadWorker(Worker):
         return "".join(traceback.format_stack(frame, limit=12)).rstrip() if frame else ""
 
 # %% ../../nbs/api/6_executors/7_threads.ipynb #1cae1eb9
-_written: "weakref.WeakKeyDictionary[object, dict[str, str]]" = weakref.WeakKeyDictionary()  # by each loader's key
+@dataclass
+class _Memory:
+    "What a loader's first items were seen to write to, inside a library."
+
+    stages: dict[str, str] = field(default_factory=dict)  # see `Copies`
+    advances: str = ""
+
+
+_memories: "weakref.WeakKeyDictionary[object, _Memory]" = weakref.WeakKeyDictionary()
 
 
 class Threaded(Executor):
-    strategy = "threads"
-    shares_objects = True
+    traits = TRAITS["threads"]
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
-        self._written = _written.setdefault(key, {})
-        self._copies, self._graph, self._settings = Copies(job, graph, self._written), graph, settings
-        self.note = self._copies.note()
+        self._memory = _memories.setdefault(key, _Memory())
+        self._copies, self._graph, self._settings = Copies(job, graph, self._memory.stages), graph, settings
+        self.note, self.advances = self._copies.note(), self._memory.advances
 
     @contextmanager
-    def open(self, size: int) -> Iterator[Session]:
+    def open(self, size: int, fresh: bool = False) -> Iterator[Session]:
         shared = [*self._copies.shared.generators(), *self._graph.inherited_generators()]
         worker = partial(ThreadWorker, self._copies, self._settings, users_torch_threads(), shared)
         pool = Pool(worker, exit_seconds=3)  # a thread that is stuck in an item is left behind
@@ -150,16 +158,16 @@ class Threaded(Executor):
         with self._copies.shared_state.watching():
             yield
 
-    def admit(self, writes: list[Write]) -> bool:
+    def admit(self, writes: list[Write]) -> Verdict:
         state, locked = self._copies.shared_state, self._copies.locked
         if name := state.lasting_write(writes):
             what = f"Making an item writes to {name}, which threads share, so each can depend on the items before it."
             fix = "To use threads, make each item from its index alone, and work on copies of the data."
-            raise RuledOut(Cause(frozenset({"threads"}), what, fix))
-        self.advances = state.librarys_write()
+            return Demote(Cause(SHARING, what, fix))
+        self.advances = self._memory.advances = state.librarys_write()
         needed = self._copies.stages_holding(state.changed())
-        self._written.update(needed)
-        return "" not in locked and not needed.keys() <= locked.keys()
+        self._memory.stages.update(needed)
+        return Accept() if "" in locked or needed.keys() <= locked.keys() else Recheck()
 
     @contextmanager
     def trial(self) -> Iterator[None]:
@@ -176,4 +184,4 @@ class Threaded(Executor):
         if moved:
             what = "The pipeline draws from a global random generator in a way that threads can't keep apart."
             fix = "To use threads, draw through the module, as in np.random.rand(), or from a generator object."
-            raise RuledOut(Cause(frozenset({"threads"}), what, fix))
+            raise RuledOut(Cause(SHARING, what, fix))

@@ -48,6 +48,11 @@ class Options:
                 raise _invalid("cache_images", folder)
             object.__setattr__(self, "cache_images", os.path.abspath(os.path.expanduser(folder)))
 
+    @property
+    def _serial(self) -> bool:
+        "Does the user ask for no workers?"
+        return self.num_workers == 0 or self.strategy == "serial"
+
 
 def _invalid(name: str, value: object, source: str = "") -> ValueError:
     valid = {

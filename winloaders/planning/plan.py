@@ -4,14 +4,15 @@
 
 # %% auto #0
 __all__ = ['MOVE_SECONDS', 'MOVE_BYTES_PER_SECOND', 'EPOCH_SECONDS', 'WORKER_BYTES', 'CUDA_COMMIT', 'MOST_WORKERS',
-           'FALLBACK_ORDER', 'WorkerPlan', 'Cost', 'commit_of_one', 'worker_count', 'first_choice', 'plan_for']
+           'FALLBACK_ORDER', 'WorkerPlan', 'serial_plan', 'Cost', 'commit_of_one', 'worker_count', 'first_choice',
+           'plan_for']
 
 # %% ../../nbs/api/2_planning/3_plan.ipynb #23bd1854
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .causes import ALL_WORKERS, PROCESSES, Cause
+from .causes import ALL_WORKERS, PROCESSES, TRAITS, Cause, Traits
 from .options import Options
 from ..system.machine import Machine
 
@@ -25,12 +26,20 @@ class WorkerPlan:
     reason: str
 
     @property
+    def _traits(self) -> Traits:
+        return TRAITS[self.strategy]
+
+    @property
     def _workers(self) -> str:
         kind = {"fork": "forked worker", "spawn": "spawned worker", "threads": "thread"}.get(self.strategy)
         return f"{self.num_workers} {kind}{'s' * (self.num_workers != 1)}" if kind else "no workers"
 
     def __str__(self) -> str:
         return f"{self.strategy}, {self._workers}: {self.reason}"
+
+
+def serial_plan(reason: str) -> WorkerPlan:
+    return WorkerPlan("serial", 0, reason)
 
 
 @dataclass(frozen=True)
@@ -138,7 +147,7 @@ def worker_count(
     return count, why
 
 # %% ../../nbs/api/2_planning/3_plan.ipynb #fa67310e
-FALLBACK_ORDER = ("fork", "spawn", "threads", "serial")
+FALLBACK_ORDER = tuple(TRAITS)
 
 
 def first_choice(options: Options, machine: Machine) -> str:
@@ -157,13 +166,13 @@ def plan_for(
     arrays: int = 0,  # The bytes of those in the job
 ) -> tuple[WorkerPlan, list[Cause]]:
     "The best plan that nothing rules out, and the causes that ruled out better ones."
-    if options.num_workers == 0 or options.strategy == "serial":
+    if options._serial:
         asked = "num_workers=0" if options.num_workers == 0 else "strategy='serial'"
-        return WorkerPlan("serial", 0, f"{asked} was asked for."), []
+        return serial_plan(f"{asked} was asked for."), []
     if machine.in_worker:
-        return WorkerPlan("serial", 0, "This process is itself a worker."), []
+        return serial_plan("This process is itself a worker."), []
     if options.strategy == "auto" and cost and cost.cheap and not options.timeout:
-        return WorkerPlan("serial", 0, "Batches are cheaper to make than to move."), []
+        return serial_plan("Batches are cheaper to make than to move."), []
     known = [*causes, *_machine_causes(options, machine, running, arrays)]
     passed: list[Cause] = []
     for strategy in FALLBACK_ORDER[FALLBACK_ORDER.index(first_choice(options, machine)) :]:

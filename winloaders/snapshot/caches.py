@@ -7,17 +7,18 @@ __all__ = ['entries_of', 'may_be_caches', 'filled', 'Version']
 
 # %% ../../nbs/api/5_snapshot/08_caches.ipynb #629c0cea
 import gc
-import hashlib
 import types
 from collections.abc import Iterable
 from itertools import repeat
 from operator import is_not
 from typing import Any
 
+from ..analysis.digest import digest
 from ..analysis.graph import ObjectGraph
 from ..analysis.objects import attributes_of, is_atom
 from .pickling import Table
 from .stand_ins import SpawnPickler, Substitutes
+from ..system.shared_memory import as_bytes
 from ..work.job import Job
 from ..work.writes import Cache, Entries, Members, Place, State, Variables
 
@@ -67,9 +68,9 @@ class Version:
         caches: list[Place],
         scratch: frozenset[str],
     ) -> None:
-        digest = hashlib.sha256()
+        buffers: list[Any] = []
         table = Table([*apart, *(place.holder for place in caches), *graph.generators()])
-        pickler = _VersionPickler(job, graph, table, substitutes, lambda buffer: digest.update(buffer.raw()))
+        pickler = _VersionPickler(job, graph, table, substitutes, buffers.append)
         pickler.scratch = {
             id(place.holder): {key for key in place.read() if place.name_of(key) in scratch}
             for place in places
@@ -77,8 +78,8 @@ class Version:
         }
         pickler.dump(contents)
         pickler.release()
-        digest.update(pickler.file.getvalue())
-        self._digest, self._entries = digest.digest(), {place.name: entries_of(place) for place in caches}
+        self._digest = digest([pickler.file.getvalue(), *map(as_bytes, buffers)])
+        self._entries = {place.name: entries_of(place) for place in caches}
 
     def follows(self, earlier: "Version") -> bool:
         "Has nothing changed since `earlier`, except that caches have grown?"

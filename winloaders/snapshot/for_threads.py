@@ -22,7 +22,7 @@ from ..analysis.graph import ObjectGraph
 from ..analysis.handles import cleans_up, mapped_root, opened
 from ..analysis.rules import consumed, open_handles
 from ..analysis.user_code import is_users
-from ..planning.causes import Cause, RuledOut
+from ..planning.causes import SHARING, Cause, RuledOut
 from ..registry import reducers
 from .native import CODE, opaque_in, safe_types
 from .pickling import Table, TablePickler
@@ -120,7 +120,7 @@ class Copies:
                 self._try_copy()
             except Exception as error:
                 what = f"The pipeline can't be copied for threads ({type(error).__name__}: {error})."
-                raise RuledOut(Cause(frozenset({"threads"}), what, "Build that part with per_worker.")) from None
+                raise RuledOut(Cause(SHARING, what, "Build that part with per_worker.")) from None
         self.shared = ObjectGraph(job, self._table.entries)
         self.shared_state = SharedState(graph, self.shared)
         self._refuse_iterators()
@@ -172,7 +172,7 @@ class Copies:
                 alike = self._graph.groups.get(type(copier.last), [])
                 if not (new := [part for part in alike if id(part) not in known]):
                     what = f"{self._graph.name(copier.last)} can't be copied for threads ({error})."
-                    raise RuledOut(Cause(frozenset({"threads"}), what, "Build it with per_worker.")) from None
+                    raise RuledOut(Cause(SHARING, what, "Build it with per_worker.")) from None
                 self.uncopied += new
             else:
                 self._data, self._table = copier.file.getvalue(), copier.table

@@ -7,7 +7,6 @@ __all__ = ['OWN_BLOCK', 'MOST_OWN_BLOCKS', 'PackedList', 'packed', 'unpacked', '
            'PackedRecords']
 
 # %% ../../nbs/api/5_snapshot/07_large.ipynb #5c6a9af0
-import hashlib
 import io
 import pickle
 import uuid
@@ -21,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from ..analysis.digest import digest
 from ..analysis.objects import is_atom
 from .pickling import LARGE_BUFFER, JobPickler, Table, table_entry
 from ..system.shared_memory import Block, as_bytes, room_for, slots
@@ -158,4 +158,4 @@ class PackedRecords:
         "Take the snapshot of the arrays. The result is equal for equal records."
         self.buffers.seal()
         blocks = object() if self.buffers.layout.loose else tuple(block.name for block in self.buffers.blocks)
-        return hashlib.sha256(self.data).digest(), blocks, *self.classes
+        return digest(self.data), blocks, *self.classes

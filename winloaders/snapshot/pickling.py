@@ -83,11 +83,13 @@ def _rebuild_tensor(kind: type, data: Any, dtype: torch.dtype, shape: tuple[int,
 def _reduce_array(array: Any, replaced: Callable[[Any], bool]) -> Any:
     if array.size and (root := mapped_root(array)) is not None and (recipe := reduce_mapped(array, root, replaced)):
         return recipe
-    if type(array) in (np.ndarray, np.memmap) and array.nbytes >= LARGE_BUFFER:
-        if not array.flags.forc and (recipe := _reduce_view(array)):
-            return recipe
-        return (np.asarray(array) if array.flags.forc else np.array(array, order="C")).__reduce_ex__(5)
-    return NotImplemented if type(array) in (np.ndarray, np.memmap) else reduce_with_attributes(array)
+    if type(array) not in (np.ndarray, np.memmap):
+        return reduce_with_attributes(array)
+    if array.flags.forc:
+        return np.asarray(array).__reduce_ex__(5) if array.nbytes >= LARGE_BUFFER else NotImplemented
+    if array.nbytes >= LARGE_BUFFER and (recipe := _reduce_view(array)):
+        return recipe
+    return np.array(array, order="C").__reduce_ex__(5)  # numpy's own way with a strided one changes its byte order
 
 
 def _reduce_view(array: Any) -> Any:

@@ -15,31 +15,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from xxhash import xxh3_64_intdigest
 
 from ..analysis.graph import ObjectGraph
-from ..analysis.handles import mapped_root
 from ..analysis.objects import CACHED_FUNCTION
-from ..analysis.places import places_in
+from ..analysis.places import places_in, whole
 from ..analysis.user_code import is_users
 from ..work.writes import Place, Values, Write
 
 # %% ../../nbs/api/5_snapshot/11_sharing.ipynb #d604380b
-_MOST_READ = 2**30  # bytes of a mapped file, or of an array that has to be copied to be read
-
-
-def _whole(place: Place) -> Any:
-    "All that `place` holds, or a hash of it. Of a very large file it is a sample."
-    if not isinstance(place, Values):
-        return place.read()
-    array = place.holder
-    if isinstance(array, np.ndarray) and not array.dtype.hasobject:
-        at_hand = array.flags.c_contiguous and mapped_root(array) is None
-        if at_hand or array.nbytes <= _MOST_READ:
-            return xxh3_64_intdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return place.glance(())  # a tensor counts its own writes
-
-
 def _is_librarys(kind: type) -> bool:
     "Is `kind` a library's class, and more than a plain container?"
     plain = str(kind.__module__).partition(".")[0] in ("builtins", "collections", "types", "argparse")
@@ -55,7 +38,7 @@ class SharedState:
 
     @cached_property
     def _parts(self) -> dict[int, Any]:
-        return {id(part): part for level in self._shared.levels for part in chain(*level.values())}
+        return {id(part): part for part in chain(*self._shared.levels.values())}
 
     @cached_property
     def _places(self) -> list[Place]:
@@ -72,11 +55,11 @@ class SharedState:
     @contextmanager
     def watching(self) -> Iterator[None]:
         "Note what changes inside the block."
-        before = list(map(_whole, self._places))
+        before = list(map(whole, self._places))
         yield
         for place, state in zip(self._places, before):
             with suppress(RuntimeError):  # another thread is changing it
-                for write in place.writes(state, _whole(place)):
+                for write in place.writes(state, whole(place)):
                     self._changes.pop(write, None)  # so that the latest says whether it `fills`
                     self._changes[write] = place.holder
 

@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ..planning.causes import Cause
+from ..planning.causes import SHARING, Cause
 
 # %% ../../nbs/api/3_work/6_devices.ipynb #e436de93
 FOR_ONE_THREAD = {"mps"} if sys.platform == "darwin" else set()
@@ -23,7 +23,7 @@ FOR_ONE_THREAD = {"mps"} if sys.platform == "darwin" else set()
 def one_thread_only(what: str) -> Cause:
     "The cause against threads. `what` ends with the device."
     fix = "To use workers, keep items on the CPU, and move that step to after_batch."
-    return Cause(frozenset({"threads"}), f"{what}, which aborts the program if two threads use it.", fix)
+    return Cause(SHARING, f"{what}, which aborts the program if two threads use it.", fix)
 
 
 class WrongThread(BaseException):

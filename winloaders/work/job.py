@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..planning.causes import Cause
+from ..planning.limits import SAMPLE_ITEMS
 
 # %% ../../nbs/api/3_work/1_job.ipynb #2ef60521
 SKIPPED: Any = object()  # from `Job.make_item`, for an item to leave out
@@ -31,7 +32,7 @@ class Job:
     in_memory = False  # it only looks items up in memory, and draws no random numbers
     why_not_split = ""  # why the work can't be divided, if it can't
     own_sampler = False  # code that we don't know picks the indices, and might change the job as it does
-    sample_size = 16  # how many items the check compares
+    sample_size = SAMPLE_ITEMS  # how many items the check compares
     prefetch = 2  # batches for each worker
 
     def make_item(self, index: Any) -> Any:

@@ -34,6 +34,7 @@ class EpochSettings:
     twins: dict[int, int] = field(default_factory=dict)  # see `Seeder`
     caches: frozenset[str] = frozenset()  # the names of the containers that items fill
     scratch: frozenset[str] = frozenset()  # and of the attributes that they overwrite
+    counts: frozenset[str] = frozenset()  # and of the numbers that they only add to
 
 
 @dataclass
