@@ -1,4 +1,4 @@
-"""Pipelines built from parts: where their state lives, when it changes, what their items hold, and what else they do."""
+"""Pipelines built from parts: where their state lives, when it changes, what their items hold and do."""
 
 import functools
 import importlib

@@ -6,12 +6,14 @@ import os
 import pickle
 import random
 import shutil
+from contextlib import nullcontext
 from unittest import mock
 
 import cloudpickle
 import numpy as np
 import pytest
 import torch
+from fastai.torch_core import TensorImage
 from fastai.vision.all import (
     BBoxBlock,
     BBoxLblBlock,
@@ -40,7 +42,7 @@ from torch import nn
 
 import winloaders
 from winloaders import AutoWorkersCallback, LoaderStatsCallback, WinDataLoaders, WinDL, WinImageDataLoaders
-from winloaders.adapters import decoding
+from winloaders.adapters import decoding, resizing
 from winloaders.adapters.fastai_job import LoaderJob
 from winloaders.planning.options import Options
 from winloaders.system.store import Store
@@ -105,6 +107,14 @@ def shortcut(loader, **options):
     job = LoaderJob(loader, Options(**options))
     assert job.images, job.why_no_images
     return job.make_item
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_shortcut_that_goes_wrong_isnt_taken(fast, files, monkeypatch):
+    monkeypatch.setattr(resizing.Photo, "as_tensor", lambda photo: TensorImage(torch.zeros(3, 32, 32).byte()))
+    stock = loaders(files[:8], Resize(32), bs=4).valid
+    with pytest.warns(RuntimeWarning, match="fast_images has no effect") if fast else nullcontext():
+        assert_same(list(WinDL.from_dl(stock, num_workers=0, fast_images=fast)), list(stock))
 
 
 def decibels(ours, stock):
@@ -272,8 +282,9 @@ def test_every_strategy_gives_the_same_pixels_and_shares_the_cache(files, witnes
     for strategy in WORKERS:
         assert_same(run(strategy, fast_images=True), fast)
         assert_same(run(strategy, fast_images=True, cache_images=tmp_path / strategy), fast)
-        with mock.patch.object(decoding, "_decode", side_effect=AssertionError):
+        with mock.patch.object(decoding, "_decode", wraps=decoding._decode) as decode:
             assert_same(run("serial", fast_images=True, cache_images=tmp_path / strategy), fast)
+        assert not any(call.args[0].filename for call in decode.call_args_list)  # only the shortcuts' own test photo
 
 
 def test_threads_keep_the_shortcuts_under_a_lock(files):

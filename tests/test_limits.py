@@ -129,9 +129,11 @@ def test_the_memory_of_large_batches_is_given_back_when_idle(witness):
         maps = "".join(Path(f"/proc/{member.pid}/maps").read_text() for member in family)
         return sum(int(end, 16) - int(start, 16) for start, end in re.findall(r"(?m)^(\w+)-(\w+).*memfd", maps)) / 2**20
 
-    dl = started(spawned(Items(lambda index: witness(torch.full([2**22], index)), 8), size=1))
+    dl = started(
+        spawned(Items(lambda index: witness(torch.full([2**22], index)), 20), size=1)
+    )  # more than the check takes
     for _ in range(2):
         ends, sizes = zip(*((int(batch[0, -1]), shared_mib()) for batch in dl))
-        assert ends == tuple(range(8)) and max(sizes) > 32
+        assert ends == tuple(range(20)) and max(sizes) > 32
         assert eventually(lambda: shared_mib() < 32)
     witness.confirm("spawn")

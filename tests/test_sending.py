@@ -21,7 +21,7 @@ from winloaders import WinTorchDL, WorkerFallbackWarning, shutdown
 from winloaders.adapters.torch_job import TorchJob
 from winloaders.analysis import user_code
 from winloaders.analysis.graph import ObjectGraph
-from winloaders.snapshot.for_spawn import PickledJob
+from winloaders.snapshot.for_spawn import Needs, PickledJob
 from winloaders.work.runner import EpochSettings
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -275,7 +275,7 @@ def test_an_unchanged_job_has_one_version_wherever_its_pickles_objects_lie():
     steps = [lambda index, n=n: index + n for n in range(60)]
     job = TorchJob(torch.utils.data.DataLoader(Items(lambda index: steps[index](index))))
     job.persistent = True
-    jobs = [PickledJob(job, ObjectGraph(job), EpochSettings(0), {}) for _ in range(8)]
+    jobs = [PickledJob(job, ObjectGraph(job), EpochSettings(0), Needs()) for _ in range(8)]
     first, *later = (pickled.seal()[1] for pickled in jobs)
     assert all(version.follows(first) for version in later)
 

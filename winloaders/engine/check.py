@@ -200,8 +200,9 @@ def trust(epoch: Epoch, main: Passes, seen: Passes) -> Accept:
     "The verdict of a thorough check that found nothing wrong, with a warning where that proves little."
     planner = epoch.planner
     verdict = accept(main, seen, planner.findings)
-    growths = Counter(write.name for write in chain(*main.writes) if write.grew)
-    names = sorted(name for name in verdict.harmless - planner.warned if growths[name] == 1)
+    counts = Counter(write.name for write in chain(*main.writes))
+    grown_once = {write.name for write in chain(*main.writes) if write.grew and counts[write.name] == 1}
+    names = sorted((grown_once & verdict.harmless) - planner.warned)
     if names:
         planner.warned.update(names)
         warn_of_difference(

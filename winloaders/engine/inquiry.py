@@ -24,7 +24,7 @@ from ..executors.recovery import Crashed
 from ..executors.supervisor import Stalled, Supervisor
 from ..planning import limits
 from ..planning.causes import ALL_WORKERS, PROCESSES, Cause, Traits, depends_on_order, hung, lost_on_the_way
-from ..planning.verdicts import Demote, Verdict
+from ..planning.verdicts import Demote, Recheck, Verdict
 from ..snapshot.native import opaque_in
 from ..snapshot.shared import shared_in
 from ..work.job import Task, describe_position
@@ -81,7 +81,7 @@ def run_trial(epoch: Epoch, supervisor: Supervisor, trial: Trial, made_here: boo
         return Demote(replace(cause, rules_out=frozenset({traits.name})))
     return outcome if isinstance(outcome, Passes) else verdict_on_failure(epoch, traits, outcome)
 
-# %% ../../nbs/api/7_engine/10_inquiry.ipynb #42c154f9
+# %% ../../nbs/api/7_engine/10_inquiry.ipynb #9360c0bf
 @dataclass(frozen=True)
 class Difference:
     "A worker made `tasks` differently from the main process."
@@ -94,6 +94,11 @@ class Difference:
     changed: Sequence[str] = ()  # in the main process, since the snapshot
 
 
+def _other_threads() -> bool:
+    "Does the program have more threads than this one and ours?"
+    return sum(not thread.name.startswith("winloaders") for thread in threading.enumerate()) > 1
+
+# %% ../../nbs/api/7_engine/10_inquiry.ipynb #7cb8f029
 class Inquiry:
     "Finds the reason for `difference`, which workers of `executor` have shown."
 
@@ -112,7 +117,9 @@ class Inquiry:
         if not isinstance(evidence, Evidence):
             return evidence
         reasons = reasons_in(evidence, self._known)
-        if reasons.lost and not reasons.order and self._another_thread_drew(evidence):
+        if reasons.lost and not reasons.order and self._was_the_reference(evidence):
+            if not (_other_threads() and (difference.thorough or difference.late)):
+                return Recheck(thorough=True)
             reasons = Reasons(reasons.noise | dict.fromkeys(reasons.lost, False), {}, {})
         elif self._may_be_remembered(reasons) and renew_spawned():
             logger.info("A worker's items differ from the main process's. Trying new workers.")
@@ -158,10 +165,8 @@ class Inquiry:
         in_doubt = reasons.lost or any(kind != "write" for kind, _ in reasons.noise)
         return self._executor.traits.outlives_epoch and bool(in_doubt) and not (are_new or reasons.order)
 
-    def _another_thread_drew(self, evidence: Evidence) -> bool:
-        "Was it the main process that differed, since another thread took numbers from the generators that it seeds?"
-        if sum(not thread.name.startswith("winloaders") for thread in threading.enumerate()) < 2:
-            return False
+    def _was_the_reference(self, evidence: Evidence) -> bool:
+        "Does the main process now agree with the workers, where no other thread can draw from its generators?"
         epoch = self._epoch
         with preserved(GLOBAL_GENERATORS), own_generators():
             runner = Runner(epoch.job, epoch.settings, epoch.graph.generators())

@@ -20,7 +20,7 @@ from .inquiry import Difference, patience
 from .notices import warn_of_difference
 from .pinning import pinned
 from .stream import Outcomes, Stream
-from .tasks import assemble
+from .tasks import SamplerWatch, TaskQueue, assemble
 from ..executors.pool import Executor
 from ..executors.processes import spawned_are_importing
 from ..executors.recovery import Crashed
@@ -82,7 +82,38 @@ def _on_snapshot(epoch: Epoch, supervisor: Supervisor, check: Check, stream: Str
         supervisor.hangs.item_seconds = patience(epoch, traits)
     return (yield from stream.results())
 
-# %% ../../nbs/api/7_engine/13_scheduler.ipynb #8dc13879
+# %% ../../nbs/api/7_engine/13_scheduler.ipynb #9749cbc4
+def _after_samplers_write(queue: TaskQueue) -> Verdict:
+    write, queue.written = queue.written, None
+    assert write
+    coming = queue.peek(1)
+    if not coming:  # it wrote as it ended, which the next epoch's snapshot will have
+        return Accept()
+    if coming[0].number <= queue.last_unaffected:
+        warn_of_difference(
+            f"The sampler changed {write.name} before the batches ahead of that were made, "
+            "so those may differ from num_workers=0."
+        )
+    what = f"The sampler writes to {write.name} between batches, which workers wouldn't see."
+    return Demote(Cause(ALL_WORKERS, what, "To use workers, have it yield that value with each index."))
+
+
+def _after_changes(epoch: Epoch, stream: Stream | None) -> Verdict | None:
+    "The verdict, if the main process's job has changed under the workers. Pass `stream` if it was cut short."
+    if epoch.queue.written:
+        return _after_samplers_write(epoch.queue)
+    if epoch.connected:
+        epoch.connected = False
+        return Demote(
+            not_to_inherit("Making an item opens a connection and keeps it, which forked workers would share.")
+        )
+    if stream and (name := stream.shared_write()):
+        warn_of_difference(f"{name} changed while threads shared it, so batches may differ from num_workers=0.")
+        what = f"{name} changes in the middle of an epoch, while threads work ahead on it."
+        return Demote(Cause(ALL_WORKERS, what, "To use workers, change it only between epochs."))
+    return None
+
+# %% ../../nbs/api/7_engine/13_scheduler.ipynb #d2c3be02
 class Scheduler:
     "Delivers one epoch."
 
@@ -125,7 +156,7 @@ class Scheduler:
 
     def _attempt(self, executor: Executor | None, size: int) -> Attempt:
         if self._queue.written:
-            return self._after_samplers_write()
+            return _after_samplers_write(self._queue)
         if executor and self._queue.peek(1):
             return (yield from self._on_workers(executor, size))
         was_cheap = self._planner.cheap
@@ -144,8 +175,9 @@ class Scheduler:
     def _on_workers(self, executor: Executor, size: int) -> Attempt:
         epoch, stream = self._epoch, None
         try:
+            if epoch.job.own_sampler:
+                self._queue.watch = SamplerWatch(watched_places(epoch.graph, any_attribute=True))
             with epoch.supervised(executor, size) as supervisor:
-                self._queue.places = watched_places(epoch.graph, any_attribute=True) if epoch.job.own_sampler else ()
                 check = Check(epoch, supervisor)
                 stream = Stream(epoch, supervisor, check)
                 verdict = yield from _on_snapshot(epoch, supervisor, check, stream)
@@ -155,33 +187,9 @@ class Scheduler:
             self._planner.crashed = True
             raise
         finally:
-            self._queue.places = ()
-        if self._queue.written:
-            return self._after_samplers_write()
-        if epoch.connected:
-            epoch.connected = False
-            return Demote(
-                not_to_inherit("Making an item opens a connection and keeps it, which forked workers would share.")
-            )
-        if stream and not isinstance(verdict, Accept) and (name := stream.shared_write()):
-            warn_of_difference(f"{name} changed while threads shared it, so batches may differ from num_workers=0.")
-            what = f"{name} changes in the middle of an epoch, while threads work ahead on it."
-            return Demote(Cause(ALL_WORKERS, what, "To use workers, change it only between epochs."))
+            self._queue.watch = None
+        verdict = _after_changes(epoch, None if isinstance(verdict, Accept) else stream) or verdict
         return self._settle(executor, verdict) if isinstance(verdict, Difference) else verdict
-
-    def _after_samplers_write(self) -> Verdict:
-        write, self._queue.written = self._queue.written, None
-        assert write
-        coming = self._queue.peek(1)
-        if not coming:  # it wrote as it ended, which the next epoch's snapshot will have
-            return Accept()
-        if coming[0].number <= self._queue.last_unaffected:
-            warn_of_difference(
-                f"The sampler changed {write.name} before the batches ahead of that were made, "
-                "so those may differ from num_workers=0."
-            )
-        what = f"The sampler writes to {write.name} between batches, which workers wouldn't see."
-        return Demote(Cause(ALL_WORKERS, what, "To use workers, have it yield that value with each index."))
 
     def _settle(self, executor: Executor, difference: Difference) -> Verdict:
         self._epoch.rescan()

@@ -6,6 +6,7 @@
 __all__ = ['Setup', 'Fetch', 'Fetched', 'Turns', 'stateful_batches', 'fetch_here']
 
 # %% ../../nbs/api/7_engine/14_stateful.ipynb #3a20914b
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +24,7 @@ from ..executors.messages import Failure
 from ..executors.pool import Executor
 from ..executors.supervisor import Supervisor
 from ..planning.causes import RuledOut
-from ..planning.verdicts import Accept, Demote
+from ..planning.verdicts import Accept, Demote, Recheck
 from ..work.job import Raised, Task, TaskResult
 from ..work.runner import Runner, explain_worker_info
 
@@ -135,7 +136,7 @@ def _take_turns(epoch: Epoch, supervisor: Supervisor, turns: Turns) -> Attempt:
             return Accept()
         supervisor.want(window)
         outcome = supervisor.outcome(request := window.popleft(), epoch.planner.options.timeout)
-        if isinstance(outcome, Demote):  # an item needs what couldn't be sent
+        if isinstance(outcome, Recheck) and supervisor.session.pool.process == os.getpid():  # it used a stand-in
             return outcome
         epoch.queue.pop()
         if isinstance(outcome, Failure):

@@ -101,7 +101,8 @@ class Inspector:
                 return Recheck()
             difference = self._compare(item, main, Passes([Fingerprints({key: prints})]), late=True)
             if difference and position in reply.reopened:  # what the worker opened isn't what the main process has
-                return self._supervisor.executor.verdict_on_use(reply.reopened[position][0])
+                self._supervisor.executor.needs(reply.reopened[position][0])
+                return Recheck()
             if difference:
                 return difference
         return None

@@ -383,8 +383,8 @@ class Executor:
         "Do the workers use the very object whose `id` is `holder`?"
         return False
 
-    def verdict_on_use(self, stand_in: int, loading: bool = False) -> Verdict:
-        "A worker needs the very part that the stand-in with this number replaces."
+    def needs(self, stand_in: int, loading: bool = False) -> None:
+        "Tell the next snapshot that a worker needs the very part that the stand-in with this number replaces."
         raise NotImplementedError
 
     @contextmanager

@@ -27,9 +27,8 @@ from .pool import GIVE_WAY_SECONDS, Executor, Pool, Session, own_session
 from .process_worker import ProcessWorker, SessionJob
 from .transport import ReplyTable
 from ..planning.causes import TRAITS, RuledOut, no_room, not_to_inherit
-from ..planning.verdicts import Verdict
 from ..snapshot.caches import Version
-from ..snapshot.for_spawn import PickledJob, Refused
+from ..snapshot.for_spawn import Needs, PickledJob
 from ..snapshot.large import packed_lists
 from ..snapshot.native import opaque_in
 from ..snapshot.process_state import Reloads
@@ -61,7 +60,7 @@ class _Kept:
 class _Memory:
     "What lasts from one of a loader's epochs to the next."
 
-    refused: Refused = field(default_factory=dict)
+    needs: Needs = field(default_factory=Needs)
     kept: _Kept = field(default_factory=_Kept)
     lists: object = None  # the long ones, packed
     blocks: list[Block] = field(default_factory=list)  # of its arrays
@@ -141,7 +140,7 @@ class Spawned(Executor):
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
         self._memory, self._settings = _spawned.memories.setdefault(key, _Memory()), settings
-        self._pickled, self._persistent = PickledJob(job, graph, settings, self._memory.refused), job.persistent
+        self._pickled, self._persistent = PickledJob(job, graph, settings, self._memory.needs), job.persistent
         self.array_bytes, self.copied_before = self._pickled.array_bytes, bool(self._memory.blocks)
         if job.persistent:
             _spawned.pool.persistent.add(key)
@@ -149,8 +148,8 @@ class Spawned(Executor):
             self.has_stand_ins, name = True, graph.name(unsent[0].within)
             self.note = f"{name} can't be sent, so processes only serve while no item uses it."
 
-    def verdict_on_use(self, stand_in: int, loading: bool = False) -> Verdict:
-        return self._pickled.verdict_on_use(stand_in, loading)
+    def needs(self, stand_in: int, loading: bool = False) -> None:
+        self._pickled.learn(stand_in, loading)
 
     @contextmanager
     def open(self, size: int, fresh: bool = False) -> Iterator[Session]:

@@ -82,7 +82,8 @@ class _Answers:
         elif isinstance(event.outcome, Cause):
             self.verdict = Demote(event.outcome)
         elif isinstance(event.outcome, Used) and isinstance(event.outcome.number, int):
-            self.verdict = self.executor.verdict_on_use(event.outcome.number, loading=event.request is None)
+            self.executor.needs(event.outcome.number, loading=event.request is None)
+            self.verdict = Recheck()
         elif event.request is not None and event.request is self.session.probe:
             self.probed.append(event.outcome)
         elif self._awaits(event.request):
