@@ -17,9 +17,9 @@ import threading
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
-from itertools import chain, compress
+from itertools import chain, compress, repeat
 from typing import Any
 
 import numpy as np
@@ -99,12 +99,13 @@ Step = tuple[Any, str, Any]  # a parent, a label like `.core`, and the child
 class Walk:
     "The objects that some roots reach. `views` gives the attributes to follow for some types."
 
-    def __init__(self, views: dict[type, Callable[[Any], dict[str, Any]]], bulk: Bulk | None) -> None:
-        self._views, self._bulk = views, bulk
+    def __init__(self, views: dict[type, Callable[[Any], dict[str, Any]]], bulk: Bulk | None, all_paths: bool) -> None:
+        self._views, self._bulk, self._all_paths = views, bulk, all_paths
         self._leaves = (*_LEAVES, *loaded_types(*_OTHER_LEAVES, *SHARED_BY_DESIGN, *QUEUES, PROXY))
-        self.parents: dict[int, Any] = dict.fromkeys(map(id, GLOBAL_GENERATORS))  # by `id`; `None` for a root
+        self._seen = set(map(id, GLOBAL_GENERATORS))
+        self.parents: dict[int, Any] = {}  # by `id`; `None` for a root
         self._edges: dict[int, list[tuple[str, Any]]] = {id(None): []}  # by the `id` of the parent
-        self.levels: defaultdict[int, list[Any]] = defaultdict(list)  # by the distance from a root
+        self.levels: defaultdict[int, list[Any]] = defaultdict(list)  # those that have a parent, by their distance
         self.groups: dict[type, list[Any]] = {}
 
     def of(self, kinds: Any) -> list[Any]:
@@ -113,71 +114,62 @@ class Walk:
 
     def has(self, part: object) -> bool:
         "Is `part` in the graph?"
-        return id(part) in self.parents
+        return id(part) in self._seen
 
     def is_instance(self, kind: type) -> bool:
         "Is `kind` an ordinary class, whose attributes the graph follows?"
         return self._edges_of(kind) is _instance_edges
 
-    def steps(self, target: object) -> list[Step]:
-        "The way to `target`, from a root on."
-        parent = self.parents.get(id(target))
-        steps = [(parent, self._label(parent, target), target)]
-        while parent is not None:
-            target, parent = parent, self.parents[id(parent)]
-            steps.append((parent, self._label(parent, target), target))
-        return steps[::-1]
-
-    def _label(self, parent: Any, child: object) -> str:
-        if issubclass(type(parent), dict):
-            for key, value in list(dict.items(parent)):
-                if value is child:
-                    return f"[{key!r}]" if is_atom(type(key)) else "[...]"
-        if type(parent) in (list, tuple, deque):
-            for place, value in enumerate(list(parent)):
-                if value is child:
-                    return f"[{place}]"
-        edges = self._edges[id(parent)] if id(parent) in self._edges else _instance_edges(parent)
-        return next((label for label, value in edges if value is child), "")
-
     def _walk(self, roots: Edges) -> None:
         roots = list(roots)
         self._edges[id(None)] += roots
-        level, parents, distance = [root for _, root in roots], [None] * len(roots), 0
-        while groups := self._unseen(level, parents):
-            level, parents = [], []
+        level, pairs, distance = [root for _, root in roots], [(None, root) for _, root in roots], 0
+        while level:
+            wanted = {kind for kind in set(map(type, level)) if not is_atom(kind)}
+            near = self._record([pair for pair in pairs if type(pair[1]) in wanted])
+            self.levels[distance] += near
+            groups = self._unseen(level, wanted)
+            level, pairs, distance = [], [], distance + 1
             for kind, group in groups.items():
                 self.groups.setdefault(kind, []).extend(group)
-                self.levels[distance] += group
                 if self._bulk and kind in CONTAINERS:
                     group = [part for part in group if len(part) < LONG_LIST or not self._bulk.takes(part)]
-                for parent, children in zip(group, self._children(kind, group)):
-                    level += children
-                    parents += [parent] * len(children)
-            distance += 1
+                level.extend(self._children(kind, group, many=len(group) > _MANY))
+            for part in near:
+                kind = type(part)
+                if self._all_paths or kind not in CONTAINERS or len(part) < LONG_LIST:
+                    pairs += zip(repeat(part), self._children(kind, [part], many=len(groups.get(kind, ())) > _MANY))
 
-    def _unseen(self, level: list[Any], parents: list[Any]) -> dict[type, list[Any]]:
-        wanted = {kind for kind in set(map(type, level)) if not is_atom(kind)}
-        groups: dict[type, list[Any]] = {}
-        for part, parent in compress(zip(level, parents), map(wanted.__contains__, map(type, level))):
-            if id(part) not in self.parents:
+    def _record(self, pairs: list[tuple[Any, Any]]) -> list[Any]:
+        "Give the new objects in `pairs` their parents, and return them."
+        new = []
+        for parent, part in pairs:
+            if id(part) not in self._seen and id(part) not in self.parents:
                 self.parents[id(part)] = parent
+                new.append(part)
+        return new
+
+    def _unseen(self, level: list[Any], wanted: set[type]) -> dict[type, list[Any]]:
+        seen = self._seen
+        groups: dict[type, list[Any]] = {}
+        for part in compress(level, map(wanted.__contains__, map(type, level))):
+            if id(part) not in seen:
+                seen.add(id(part))
                 groups.setdefault(type(part), []).append(part)
         return groups
 
-    def _children(self, kind: type, group: list[Any]) -> Iterable[Sequence[Any]]:
-        "What each object of `group` holds."
+    def _children(self, kind: type, group: list[Any], many: bool) -> Iterable[Any]:
         if kind in _SEQUENCES:
-            return map(tuple, group)
+            return chain.from_iterable(group)
         if issubclass(kind, np.ndarray):
-            return ([kind, *array.ravel().tolist()] if array.dtype == object else [kind] for array in group)
+            return chain([kind], *(array.ravel().tolist() for array in group if array.dtype == object))
         edges_of = self._edges_of(kind)
-        if kind is dict or (edges_of is _instance_edges and len(group) > _MANY):
-            return map(gc.get_referents, group)
+        if kind is dict or (many and edges_of is _instance_edges):
+            return gc.get_referents(*group)
         if edges_of is None:
-            return [[kind]]
-        self._edges.update({id(part): list(edges_of(part)) for part in group})
-        return ([kind, *(child for _, child in self._edges[id(part)])] for part in group)
+            return [kind]
+        self._edges.update({id(part): list(edges_of(part)) for part in group if id(part) not in self._edges})
+        return [kind, *(child for part in group for _, child in self._edges[id(part)])]
 
     def _edges_of(self, kind: type) -> Callable[[Any], Edges] | None:
         view = next((self._views[base] for base in kind.__mro__ if base in self._views), None)
@@ -190,6 +182,19 @@ class Walk:
         return _class_edges if issubclass(kind, type) else _instance_edges
 
 # %% ../../nbs/api/4_analysis/6_graph.ipynb #cbb9e349
+def _label(parent: Any, child: object, known: dict[int, list[tuple[str, Any]]]) -> str:
+    if issubclass(type(parent), dict):
+        for key, value in list(dict.items(parent)):
+            if value is child:
+                return f"[{key!r}]" if is_atom(type(key)) else "[...]"
+    if type(parent) in (list, tuple, deque):
+        for place, value in enumerate(list(parent)):
+            if value is child:
+                return f"[{place}]"
+    edges = known[id(parent)] if id(parent) in known else _instance_edges(parent)
+    return next((label for label, value in edges if value is child), "")
+
+
 def _written_out(steps: list[Step]) -> str:
     return "".join(label for _, label, _ in steps).removeprefix(".loader").lstrip(".")
 
@@ -227,8 +232,10 @@ def _can_be_seeded(generator: Any) -> bool:
 class ObjectGraph(Walk):
     "The objects that `job` can reach, or that `roots` can. With `bulk`, it leaves out what plain containers hold."
 
-    def __init__(self, job: Job, roots: Iterable[object] | None = None, bulk: Bulk | None = None) -> None:
-        super().__init__({PerWorker: lambda stand_in: {"<factory>": stand_in._factory}, **job.views()}, bulk)
+    def __init__(
+        self, job: Job, roots: Iterable[object] | None = None, bulk: Bulk | None = None, all_paths: bool = False
+    ) -> None:
+        super().__init__({PerWorker: lambda stand_in: {"<factory>": stand_in._factory}, **job.views()}, bulk, all_paths)
         self._job, self.bulk = job, bulk or Bulk()
         self._walk(("", root) for root in ([job] if roots is None else roots))
         self._walk_record_classes()
@@ -239,7 +246,7 @@ class ObjectGraph(Walk):
             self.module_attributes.update(found)
             self._walk((f"{module.__name__}.{name}", value) for (module, name), value in found.items())
             self._walk_record_classes()
-        self.bulk.finish(chain(*self.levels.values()))
+        self.bulk.finish(chain(*self.groups.values()))
 
     def _walk_record_classes(self) -> None:
         while new := [cls for cls in self.bulk.classes() if not self.has(cls)]:
@@ -284,14 +291,19 @@ class ObjectGraph(Walk):
         return {pair: vars(pair[0])[pair[1]] for pair in pairs if pair not in self.module_attributes}
 
     @cached_property
-    def _with_bulk(self) -> "ObjectGraph":
-        return ObjectGraph(self._job)
+    def _with_all_paths(self) -> "ObjectGraph":
+        return ObjectGraph(self._job, all_paths=True)
 
     def steps(self, target: object) -> list[Step]:
-        "The way to `target`, from the job on. The first time that it is in bulk data, that is walked too."
-        if self.bulk.found and not self.has(target):
-            return self._with_bulk.steps(target)
-        return super().steps(target)
+        "The way to `target`, from a root on. For one in a long container, that takes another walk."
+        if id(target) not in self.parents and not self._all_paths:
+            return self._with_all_paths.steps(target)
+        parent = self.parents.get(id(target))
+        steps = [(parent, _label(parent, target, self._edges), target)]
+        while parent is not None:
+            target, parent = parent, self.parents[id(parent)]
+            steps.append((parent, _label(parent, target, self._edges), target))
+        return steps[::-1]
 
     def path(self, target: object) -> str:
         "Like `dataset.tokenizer.core`; empty if `target` isn't in the graph."

@@ -145,7 +145,9 @@ def _near(graph: ObjectGraph) -> Iterator[tuple[Any, bool]]:
     attributes: dict[int, bool] = {}  # those of the other parents
     parents = graph.parents
     for level in graph.levels.values():
-        for part in [part for part in level if id(parents[id(part)]) in opened or id(part) in attributes]:
+        for part in level:
+            if id(parents[id(part)]) not in opened and id(part) not in attributes:
+                continue
             kind = type(part)
             if issubclass(kind, type | types.FunctionType):
                 owned = is_users(part)

@@ -13,7 +13,7 @@ from itertools import chain, combinations
 
 from .compare import Fingerprints, Key
 from .requests import Passes
-from ..planning.causes import ALL_WORKERS, Cause, Traits, depends_on_order, lost_on_the_way
+from ..planning.causes import Traits, depends_on_order, lost_on_the_way, may_have_advanced
 from ..planning.limits import RECHECKS
 from ..planning.verdicts import Accept, Demote, Findings, Noise, Part, Recheck, Verdict
 
@@ -99,9 +99,7 @@ def judge(
 ) -> Verdict:
     wrong = reasons.order | reasons.lost
     if advanced and (wrong or any(kind != "write" for kind, _ in reasons.noise)):
-        what = f"Items change from one call to the next, maybe through {advanced}, which a trial may have advanced."
-        fix = "If it keeps a position, batches may differ: start again with strategy='serial'."
-        return Demote(Cause(ALL_WORKERS, what, fix))
+        return Demote(may_have_advanced(advanced))
     if not wrong:
         return Accept(noise=reasons.noise)
     if all(kind == "write" for kind, _ in wrong):

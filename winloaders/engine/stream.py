@@ -27,6 +27,7 @@ from ..work.writes import Watch, Write
 
 # %% ../../nbs/api/7_engine/12_stream.ipynb #1fc90597
 Outcomes = Generator[tuple[Task, TaskResult], None, Verdict | Difference]
+_COMPARING_SECONDS = 1e-4  # for one item, beside making it
 
 
 class Sampling:
@@ -37,7 +38,7 @@ class Sampling:
         size, batches = epoch.queue.batch_size, epoch.length if epoch.length < math.inf else 100
         # Waiting for a batch adds to it, and sampling takes from it.
         self.spare_seconds = FIRST_EXTRA_SECONDS if thorough else EXTRA_SECONDS
-        self._extra = self.spare_seconds * size / max(cost.seconds, 1e-6) if cost else 0  # items
+        self._extra = self.spare_seconds / (cost.seconds / size + _COMPARING_SECONDS) if cost else 0  # items
         self._share = max(SHARE, self._extra / (size * batches))
         self._credit, self._began = self._draws.random(), time.perf_counter()
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TRAITS', 'PROCESSES', 'SHARING', 'INHERITING', 'UNPICKLING', 'ALL_WORKERS', 'Traits', 'Cause', 'RuledOut',
-           'not_to_inherit', 'lost_on_the_way', 'depends_on_order', 'no_room', 'hung']
+           'not_to_inherit', 'lost_on_the_way', 'depends_on_order', 'may_have_advanced', 'no_room', 'hung']
 
 # %% ../../nbs/api/2_planning/2_causes.ipynb #6c3aebe8
 from dataclasses import dataclass
@@ -77,6 +77,12 @@ def depends_on_order(names: list[str], detail: str = "") -> Cause:
         what = f"Making an item writes to {', '.join(names[:6])}, so each can depend on the items before it."
     fix = "To use workers, make each item from its index alone, and work on copies of the data."
     return Cause(ALL_WORKERS, what, fix, detail=detail)
+
+
+def may_have_advanced(name: str) -> Cause:
+    "The cause for items that vary, where workers and the main process use one and the same object `name`."
+    what = f"Items change from one call to the next, maybe through {name}, which a trial may have advanced."
+    return Cause(ALL_WORKERS, what, "If it keeps a position, batches may differ: start again with strategy='serial'.")
 
 
 def no_room(traits: Traits, size: int = 0) -> Cause:

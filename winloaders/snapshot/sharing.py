@@ -38,7 +38,7 @@ class SharedState:
 
     @cached_property
     def _parts(self) -> dict[int, Any]:
-        return {id(part): part for part in chain(*self._shared.levels.values())}
+        return {id(part): part for part in chain(*self._shared.groups.values())}
 
     @cached_property
     def _places(self) -> list[Place]:
