@@ -28,8 +28,8 @@ from ..planning.verdicts import Demote, Recheck, Verdict
 from ..snapshot.native import opaque_in
 from ..snapshot.shared import shared_in
 from ..work.job import Task, describe_position
-from ..work.runner import Runner, sharing_lock
-from ..work.seeding import GLOBAL_GENERATORS, on_one_torch_thread, preserved
+from ..work.runner import Runner, RunnerHere
+from ..work.seeding import GLOBAL_GENERATORS, preserved
 from ..work.thread_rng import own_generators
 
 # %% ../../nbs/api/7_engine/10_inquiry.ipynb #9a836489
@@ -162,22 +162,21 @@ class Inquiry:
 
     def _may_be_remembered(self, reasons: Reasons) -> bool:
         are_new = self._difference.thorough and not self._executor.used_before
-        in_doubt = reasons.lost or any(kind != "write" for kind, _ in reasons.noise)
-        return self._executor.traits.outlives_epoch and bool(in_doubt) and not (are_new or reasons.order)
+        in_doubt = bool(reasons.lost) or reasons.items_are_random
+        return self._executor.traits.outlives_epoch and in_doubt and not (are_new or reasons.order)
 
     def _was_the_reference(self, evidence: Evidence) -> bool:
         "Does the main process now agree with the workers, where no other thread can draw from its generators?"
         epoch = self._epoch
         with preserved(GLOBAL_GENERATORS), own_generators():
-            runner = Runner(epoch.job, epoch.settings, epoch.graph.generators())
-            with preserved(runner.generators):
-                again = sharing_lock.run(partial(on_one_torch_thread, runner.perform, Trial(self._difference.tasks)))
+            here = RunnerHere(epoch.job, epoch.settings, epoch.graph.generators())
+            again = here(Runner.perform, Trial(self._difference.tasks))
         return not again.passes[0].differences(evidence.first.passes[0], self._known)
 
     def _advanced(self, reasons: Reasons) -> str:
         "The name of something that the repeats may have moved on for the main process too."
         graph = self._epoch.graph
-        if self._executor.advances or all(kind == "write" for kind, _ in reasons.noise):
+        if self._executor.advances or not reasons.items_are_random:
             return self._executor.advances
         parts = list(shared_in(graph))
         if not self._executor.traits.outlives_epoch:  # or else they have stand-ins

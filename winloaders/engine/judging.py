@@ -6,7 +6,7 @@
 __all__ = ['agree', 'accept', 'Evidence', 'Reasons', 'reasons_in', 'judge']
 
 # %% ../../nbs/api/7_engine/09_judging.ipynb #27ca82bd
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, combinations
@@ -55,6 +55,11 @@ class Reasons:
     order: dict[Part, Key]
     lost: dict[Part, Key]
 
+    @property
+    def items_are_random(self) -> bool:
+        "Is there noise in more than what the items write?"
+        return any(kind != "write" for kind, _ in self.noise)
+
 
 def reasons_in(evidence: Evidence, known: Noise) -> Reasons:
     main, doubted = evidence.main.passes[0], evidence.doubted.passes
@@ -84,10 +89,7 @@ def _between(first: Sequence[Fingerprints], second: Sequence[Fingerprints]) -> d
 
 def _union(differences: Iterable[dict[Part, Key]]) -> dict[Part, Key]:
     "Each part with the first place where it differs."
-    found: dict[Part, Key] = {}
-    for more in differences:
-        found = more | found
-    return found
+    return dict(ChainMap(*differences))
 
 # %% ../../nbs/api/7_engine/09_judging.ipynb #8e158146
 def judge(
@@ -98,7 +100,7 @@ def judge(
     advanced: str = "",  # An object that the workers share with the main process, and that repeats may have moved on
 ) -> Verdict:
     wrong = reasons.order | reasons.lost
-    if advanced and (wrong or any(kind != "write" for kind, _ in reasons.noise)):
+    if advanced and (wrong or reasons.items_are_random):
         return Demote(may_have_advanced(advanced))
     if not wrong:
         return Accept(noise=reasons.noise)

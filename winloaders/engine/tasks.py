@@ -32,14 +32,12 @@ class SamplerWatch:
     "Finds what a sampler writes to `places`. What changes between its calls too is someone else's doing."
 
     def __init__(self, places: Sequence[Place]) -> None:
-        self._places, self._between, self._others = places, Watch(places), set[Write]()
+        self._watch, self._others = Watch(places), set[Write]()
 
     def writes_of(self, draw: Callable[[], None]) -> list[Write]:
-        during = Watch(self._places)
-        self._others.update(self._between.writes())
+        self._others.update(self._watch.changes(go_on=True))
         draw()
-        self._between = Watch(self._places)
-        return [write for write in during.writes() if not write.grew and write not in self._others]
+        return [write for write in self._watch.changes(go_on=True) if not write.grew and write not in self._others]
 
 # %% ../../nbs/api/7_engine/05_tasks.ipynb #10f4a5fc
 class TaskQueue:

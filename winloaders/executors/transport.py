@@ -19,7 +19,7 @@ import torch
 from ..analysis.handles import cleans_up
 from ..analysis.objects import may_drop_attributes
 from ..registry import reducers
-from ..snapshot.pickling import LARGE_BUFFER, Table, reduce_tensor, table_entry
+from ..snapshot.pickling import LARGE_BUFFER, Table, reduce_contiguous, reduce_tensor, table_entry
 from ..snapshot.recipes import reduce_with_attributes
 from ..snapshot.stand_ins import Touched
 from ..system.shared_memory import Block, as_bytes, room_for, slots
@@ -62,11 +62,8 @@ class _ReplyPickler(pickle.Pickler):
             return table_entry, (place,)
         if issubclass(kind := type(part), torch.Tensor):
             return reduce_tensor(part)
-        if kind in (np.ndarray, np.memmap):
-            array = np.asarray(part) if part.flags.writeable else np.array(part)  # a worker maps files read-only
-            if not array.flags.forc:  # numpy's own way with a strided one changes its byte order
-                array = np.ascontiguousarray(array)
-            return array.__reduce_ex__(5)
+        if kind in (np.ndarray, np.memmap):  # a worker's view of a mapped file is read-only
+            return reduce_contiguous(part if part.flags.writeable else np.array(part))
         if cleans_up(kind):
             raise pickle.PicklingError(f"a {kind.__name__} has a __del__, which would run on the worker's copy too")
         if kind in copyreg.dispatch_table and kind not in reducers and self.table.place(kind) is not None:

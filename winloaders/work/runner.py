@@ -184,7 +184,7 @@ class RunnerHere:
         self._new = partial(Runner, job, settings, generators)
         self._on_main_thread: tuple[Runner, preserved] | None = None
 
-    def __call__(self, work: Callable[..., TaskResult], *arguments: Any) -> TaskResult:
+    def __call__(self, work: Callable[..., Result], *arguments: Any) -> Result:
         "Like `work(runner, *arguments)`."
         if threading.get_ident() == threading.main_thread().ident and not sharing_lock.holders:
             if not self._on_main_thread:
@@ -195,7 +195,7 @@ class RunnerHere:
         with nullcontext() if threading.current_thread() is threading.main_thread() else own_generators():
             return sharing_lock.run(partial(self._on_new_runner, work, arguments))
 
-    def _on_new_runner(self, work: Callable[..., TaskResult], arguments: tuple[Any, ...]) -> TaskResult:
+    def _on_new_runner(self, work: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
         runner = self._new()
         with preserved(runner.generators):
             return on_one_torch_thread(work, runner, *arguments)

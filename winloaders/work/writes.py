@@ -178,12 +178,15 @@ class Watch:
         self._rows = [int(n) for n in indices if isinstance(n, int | np.integer) and n >= 0] if places else []
         self._before = [(place, place.glance(self._rows)) for place in places]
 
-    def changes(self) -> dict[Write, Place]:
-        "Each write since, with its place."
+    def changes(self, go_on: bool = False) -> dict[Write, Place]:
+        "Each write since, with its place. With `go_on`, the next call only gives later ones."
         found: dict[Write, Place] = {}
-        for place, before in self._before:
+        for number, (place, before) in enumerate(self._before):
             with suppress(RuntimeError):  # another thread is changing it
-                found.update(dict.fromkeys(place.writes(before, place.glance(self._rows)), place))
+                after = place.glance(self._rows)
+                found.update(dict.fromkeys(place.writes(before, after), place))
+                if go_on:
+                    self._before[number] = place, after
         return found
 
     def writes(self) -> list[Write]:
