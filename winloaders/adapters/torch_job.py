@@ -111,27 +111,37 @@ class StatefulJob(TorchJob):
     processes_only = True
 
     _info: Any = None  # what `get_worker_info` gives, once this copy has been set up
-    _fetcher: Any = None
+    _iterator: Any = None  # over a stream
+    _begun = _ended = False  # this epoch, and its stream
     _turns = 0
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)
-        self.in_memory, self._kind, self._drop_last = False, loader._dataset_kind, loader.drop_last
+        self.in_memory, self._drop_last = False, loader.drop_last
         self.worker_init_fn = loader.worker_init_fn
-        self.needs_every_part = self.stream = self._kind == dataloader._DatasetKind.Iterable
+        self.needs_every_part = self.stream = isinstance(self.dataset, IterableDataset)
+        self.at_once &= not self.stream
         self.persistent = is_persistent(loader)
         self.without_processes = _NO_INIT if self.worker_init_fn else _NO_THREADS
 
-    def groups(self, sampled: Iterator[Any]) -> Iterable[Sequence[Any]]:
-        return ([indices] for indices in sampled)
-
     def start(self) -> None:
-        self._turns, self._fetcher = 0, None
+        self._turns, self._iterator, self._begun = 0, None, False
+
+    def make_item(self, index: Any) -> Any:
+        return next(self._iterator) if self.stream else super().make_item(index)
+
+    def _next_batch(self, indices: Sequence[Any]) -> Any:
+        items = [] if self._ended else list(map(self.make_item, indices))  # `map` ends at a `StopIteration`
+        short = len(items) < len(indices)
+        self._ended = short and self.stream
+        if short and (self._drop_last or not (items and self.stream)):
+            raise StopIteration
+        return self.make_batch(items)
 
     def fetch(self, request: Fetch, attempt: Callable[[Any], Any] = lambda make: make()) -> Fetched:
         if request.turn != self._turns:
             raise WorkerError("A worker was stopped in the middle of the epoch, and its state can't be rebuilt.")
-        if request.turn and self._fetcher is None:
+        if request.turn and not self._begun:
             raise WorkerError("The dataset or worker_init_fn raised as the epoch began, so that can't go on.")
         self._turns += 1
         new = self._info is None
@@ -139,12 +149,12 @@ class StatefulJob(TorchJob):
             try:
                 if request.setup:
                     self._begin(request, request.setup)
-                made = Fetched(attempt(partial(self._fetcher.fetch, request.indices[0])), True, was_set_up=new)
+                made = Fetched(attempt(partial(self._next_batch, request.indices)), True, was_set_up=new)
             except StopIteration:
                 return Fetched(None, False, stopped=True, was_set_up=new)
         more = {"random": self._random} if request.workers else {}
         if self.stream:
-            made.state = stream_state(self.dataset, self._fetcher.dataset_iter, ended=self._fetcher.ended, **more)
+            made.state = stream_state(self.dataset, self._iterator, ended=self._ended, **more)
         elif more:
             made.state = pickle.dumps(more)
         return made
@@ -173,12 +183,12 @@ class StatefulJob(TorchJob):
         state = pickle.loads(setup.state) if setup.state else {}
         if "dataset" in state:
             self.dataset.load_state_dict(state["dataset"])
-        create = dataloader._DatasetKind.create_fetcher
-        fetcher = create(self._kind, self.dataset, self.batched, self._collate, self._drop_last)
+        if self.stream:
+            self._iterator = iter(self.dataset)
         if "iterator" in state:
-            fetcher.dataset_iter.load_state_dict(state["iterator"])
+            self._iterator.load_state_dict(state["iterator"])
         write_random(state.get("random", ()) if request.workers else ())
-        self._fetcher, fetcher.ended = fetcher, state.get("ended", False)
+        self._begun, self._ended = True, state.get("ended", False)
 
     def _set_up_worker(self, request: Fetch, base_seed: int) -> None:
         random.seed(seed := base_seed + request.slot)
@@ -195,12 +205,12 @@ class StatefulJob(TorchJob):
             self.worker_init_fn(request.slot)
         self._info = info
 
-    def _collate(self, items: Any) -> Any:
+    def make_batch(self, items: list[Any]) -> Any:
         info = _utils.worker._worker_info
         if self.collate_fn is default_collate:  # in a worker it would allocate in /dev/shm, which may be full
             _utils.worker._worker_info = None
         try:
-            return self.collate_fn(items)
+            return super().make_batch(items)
         finally:
             _utils.worker._worker_info = info
 
