@@ -60,12 +60,16 @@ website:
               - api/12_dataloaders.ipynb
               - api/13_applications.ipynb
               - api/14_callbacks.ipynb
-              - api/15_switch.ipynb
-              - api/16_portable.ipynb
-              - api/17_diagnosis.ipynb
-              - api/18_demo.ipynb
-              - api/19_cli.ipynb
-              - api/20_main.ipynb
-              - api/21_init.ipynb
+              - api/15_patching.ipynb
+              - api/16_torch_switch.ipynb
+              - api/17_fastai_switch.ipynb
+              - api/18_switch.ipynb
+              - api/19_running.ipynb
+              - api/20_portable.ipynb
+              - api/21_diagnosis.ipynb
+              - api/22_demo.ipynb
+              - api/23_cli.ipynb
+              - api/24_main.ipynb
+              - api/25_init.ipynb
 
 metadata-files: [nbdev.yml]

@@ -15,12 +15,12 @@ import torch
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 
-from .adapters.resumable import check_version
+from .adapters.resumable import carrying_state, check_version
 from .adapters.stock import PicklesAsStock, stock_class
 from .adapters.tokenize_job import tokenizing_on_workers
 from .engine.loading import EngineLoader, Explanation, TimesWorkers
 from .engine.resume import VERSION
-from .loaders import benchmark, carrying_state, convert
+from .loaders import benchmark, convert
 from .planning.options import refuse_near_misses, resolve, shows_options, take_options
 from .tuning import Timings
 

@@ -21,7 +21,7 @@ def announce(
     options: Options, machine: Machine, plan: WorkerPlan, passed: list[Cause], note: str, warned: set[str]
 ) -> None:
     "Warn of the causes in `passed` that aren't in `warned` yet, or raise if `options` forbid a fallback."
-    causes = [cause for cause in passed if not (cause.expected and options.strategy == "auto")]
+    causes = [cause for cause in passed if not (cause.silent or (cause.expected and options.strategy == "auto"))]
     if options.fallback:
         causes = [cause for cause in causes if cause.what not in warned]
     if not causes:

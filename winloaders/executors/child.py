@@ -161,6 +161,7 @@ class _Server:
             if not job.processes_only:
                 _protect_files(graph)
             job.start()
+            loaded.cleanup.callback(job.stop)
             places = watched_places(graph)
             replace_counts(places, settings.counts, loaded.cleanup)
             loaded.runner = Runner(job, settings, loaded.generators, self._status, number, places=places)

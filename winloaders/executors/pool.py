@@ -35,6 +35,7 @@ class Worker:
     "A process or a thread, as its owner sees it. The first six methods run on the owner, the rest on any thread."
 
     name = "A worker"
+    pid = 0  # of a process that has started
     gives_way = False  # to the main process, while it starts
     commit = 0  # on Windows, the bytes that it took with its latest job, without that job's arrays
 

@@ -87,7 +87,7 @@ class _Process(Worker):
         return died
 
     def _adopt(self, process: Process) -> None:
-        self._process, self.name = process, f"Worker process {process.pid}"
+        self._process, self.pid, self.name = process, process.pid, f"Worker process {process.pid}"
         self._theirs.close()
         if self._killed:
             process.kill()

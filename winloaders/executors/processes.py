@@ -16,7 +16,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
-from typing import Any
 
 import psutil
 
@@ -109,8 +108,8 @@ def spawned_workers() -> int:
 
 def machine_for_spawn() -> Machine:
     "This computer, with what the spawned workers have committed counted as theirs to use again."
-    workers: list[Any] = [owner.worker for owner in list(_spawned.pool.owners.values())]
-    machine = Machine.here(worker._process.pid for worker in workers if worker._process)
+    workers = [owner.worker for owner in list(_spawned.pool.owners.values())]
+    machine = Machine.here(worker.pid for worker in workers if worker.pid)
     measured = max((worker.commit for worker in workers), default=0)
     return replace(machine, worker_commit=measured or None)
 

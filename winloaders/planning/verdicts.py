@@ -63,7 +63,7 @@ class Findings:
     def after(self, strategy: str, verdict: Verdict) -> "Findings":
         "These, with `verdict` on workers of `strategy`."
         if isinstance(verdict, Demote):
-            return replace(self, causes=(*self.causes, verdict.cause))
+            return replace(self, causes=tuple(dict.fromkeys([*self.causes, verdict.cause])))
         if isinstance(verdict, Accept):
             return self._accepted(strategy, verdict)
         if not verdict.thorough:

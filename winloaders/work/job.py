@@ -44,6 +44,13 @@ class Job:
     def start(self) -> None:
         "Runs in each worker before its first task."
 
+    def stop(self) -> None:
+        "Runs in a spawned worker when it drops its copy."
+
+    def data(self) -> object:
+        "The dataset, which may outlive the loader."
+        return self
+
     def length(self) -> int | None:
         "The number of batches in an epoch, if it is known."
         return None
