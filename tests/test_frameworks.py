@@ -140,3 +140,56 @@ def test_torchdatas_loader_converts(witness):
     assert sorted(first.tolist() + rest) == list(range(64)) and isinstance(loader, StatefulDataLoader)
     assert [values(restored), values(restored)] == [rest, values(loader)]
     witness.confirm("threads")
+
+
+class Numbers(torch.utils.data.IterableDataset):
+    """A stream that splits itself, and has a state."""
+
+    position = 0
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        own = range(64)[worker.id :: worker.num_workers] if worker else range(64)
+        while self.position < len(own):
+            self.position += 1
+            yield own[self.position - 1]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.parametrize("strategy", PROCESSES)
+@pytest.mark.parametrize("count, stream", [(0, False), (2, False), (2, True)])
+def test_torchdatas_checkpoints_pass_between_stock_workers_and_ours(strategy, count, stream, witness):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def make():
+        torch.manual_seed(0)
+        data = Numbers() if stream else Items(witness)
+        return StatefulDataLoader(
+            data, 4, shuffle=not stream, num_workers=count, collate_fn=lambda items: torch.tensor(witness(items))
+        )
+
+    def save_and_finish(loader):
+        batches = iter(loader)
+        return values(next(batches) for _ in range(7)), loader.state_dict(), values(batches)
+
+    def resume(state, prepare=lambda loader: loader):
+        loader = make()
+        loader.load_state_dict(state)
+        return values(prepare(loader))
+
+    first, stock_state, rest = save_and_finish(make())
+    witness.take()
+    winloaders.enable(torch_loaders=True, strategy=strategy)
+    try:
+        our_first, our_state, our_rest = save_and_finish(loader := started(make()))
+        assert (our_first, our_rest) == (first, rest) and loader.plan.strategy == strategy
+        witness.confirm(strategy)
+        assert resume(stock_state, started) == resume(our_state, started) == rest
+    finally:
+        winloaders.disable()
+    assert resume(our_state) == rest

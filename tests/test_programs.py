@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import re
 import signal
 import socket
 import subprocess
@@ -75,6 +76,13 @@ def test_a_notebook_trains_reruns_a_cell_and_survives_an_interrupt(kernel, photo
         assert kernel(f"list(dl.new(strategy={strategy!r}))", interrupt_at="stuck") == "stuck\nKeyboardInterrupt"
     assert "Error" not in kernel("learn.fit(1)")
     assert kernel("print(dls.train.plan.strategy)") == "spawn\n"
+
+    assert kernel("%load_ext winloaders\n%env WINLOADERS_STRATEGY=spawn") == "env: WINLOADERS_STRATEGY=spawn\n"
+    kernel("dl = torch.utils.data.DataLoader(range(58), 2, num_workers=0, collate_fn=lambda x: print(os.getpid()))")
+    said = kernel("dl.start_workers(); _ = list(dl)")
+    assert len(set(re.findall(r"(?m)^\d+$", said))) > 1 and re.search(r"range, 58 items: \d spawned workers", said)
+    assert "winloaders" not in kernel("_ = list(dl)")
+    assert kernel("%unload_ext winloaders\nprint(hasattr(dl, 'plan'))") == "False\n"
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, dataloader
 from .torch_job import LoaderIterator, StatefulJob, TorchJob, is_pipe, torch_job
 from ..analysis.objects import variables_of
 from ..engine.epoch import Epoch
-from ..engine.loading import load_through_errors, plan_without_engine
+from ..engine.loading import load_through_errors, plan_without_engine, start_workers
 from ..engine.pinning import pinner
 from ..engine.planner import Planner
 from ..engine.resume import EpochRecord, Reached, Sources
@@ -69,6 +69,9 @@ class TorchBatches(LoaderIterator):
 
     def __len__(self) -> int:
         return len(self._loader)
+
+    def start_workers(self) -> None:
+        start_workers(self._planner, torch_job(self._loader, self._planner))
 
     def _warn_of_length(self) -> None:
         "It starts as torch's does, so that the same filters apply."

@@ -52,11 +52,13 @@ def _fetches_batches(dataset: Any) -> bool:
 class LoaderIterator(Iterator[Any]):
     "The base of the iterators that we give for a torch loader."
 
+    def start_workers(self) -> None: ...
 
-def _holds_an_epoch(dataset: Any) -> bool:
-    "Has `dataset` begun to iterate over a loader? Where it only does so for an item, the engine sees that."
+
+def _inner_epochs(dataset: Any) -> list[Any]:
+    "The loaders' iterators that `dataset` holds. Where it only makes one for an item, the engine sees that."
     kinds = LoaderIterator, dataloader._BaseDataLoaderIter
-    return any(issubclass(type(part), kinds) for part in variables_of(_whole(dataset)).values())
+    return [part for part in variables_of(_whole(dataset)).values() if issubclass(type(part), kinds)]
 
 
 class TorchJob(Job):
@@ -71,7 +73,7 @@ class TorchJob(Job):
         self.sample_size, self.prefetch = 2 if self.at_once else Job.sample_size, loader.prefetch_factor or Job.prefetch
         samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
         self.own_sampler = not all(_is_plain_sampler(sampler) for sampler in samplers)
-        if _holds_an_epoch(self.dataset):
+        if _inner_epochs(self.dataset):
             self.why_not_split = RUNS_A_LOADER.what
         try:
             self._length: int | None = len(loader._index_sampler)
@@ -86,6 +88,11 @@ class TorchJob(Job):
 
     def make_batch(self, items: list[Any]) -> Any:
         return self.collate_fn(items if self.batched and not self.at_once else items[0])
+
+    def start_inner_workers(self) -> None:
+        for iterator in _inner_epochs(self.dataset):
+            if isinstance(iterator, LoaderIterator):
+                iterator.start_workers()
 
     def data(self) -> object:
         return _whole(self.dataset)

@@ -82,7 +82,8 @@ def shape_of(graph: ObjectGraph) -> object:
         {
             kind: 1 if is_users(kind) else len(group)
             for kind, group in graph.groups.items()
-            if kind.__module__ != "builtins" and not issubclass(kind, type) and callable(group[0])
+            if kind.__module__ not in ("builtins", "weakref")  # pandas makes weak references as it goes
+            if not issubclass(kind, type) and callable(group[0])
         }
     )
     return code, transforms, tuple(start_hooks)

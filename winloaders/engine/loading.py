@@ -69,6 +69,7 @@ def current_plan(planner: Planner, job: Job) -> WorkerPlan:
 def start_workers(planner: Planner, job: Job) -> None:
     "Block until workers have loaded `job`. From then on, the main process waits for workers that are starting."
     if plan_without_engine(planner, job):
+        job.start_inner_workers()
         return
     epoch, planner.waits_for_workers = Epoch(planner, job, (), seed=0), True
     planner.notice(epoch.graph)

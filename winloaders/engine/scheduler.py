@@ -7,7 +7,7 @@ __all__ = ['Scheduler']
 
 # %% ../../nbs/api/7_engine/14_scheduler.ipynb #6456251f
 import math
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
 from itertools import repeat
@@ -15,7 +15,7 @@ from typing import Any
 
 from ..analysis.places import watched_places
 from .check import Check, settle
-from .epoch import Attempt, Epoch, Results, with_fallback
+from .epoch import Attempt, Epoch, Results, closed_at_exit, with_fallback
 from .inquiry import Difference, patience
 from .notices import warn_of_difference
 from .pinning import pinned
@@ -121,7 +121,8 @@ class Scheduler:
         self._peeked = False  # only the first batch has been asked for
         self._restarts = 0  # for differences that a new snapshot has ended
 
-    def batches(self, workers: bool) -> Iterator[Any]:
+    @closed_at_exit
+    def batches(self, workers: bool) -> Generator[Any, None, None]:
         "The epoch's batches. Without `workers`, the plan is left alone."
         try:
             with closing(self._results() if workers else self._serially()) as results:

@@ -174,6 +174,7 @@ def plan_for(
     if options.strategy == "auto" and cost and cost.cheap and not options.timeout:
         return serial_plan("Batches are cheaper to make than to move."), []
     known = [*causes, *_machine_causes(options, machine, running, arrays)]
+    known.sort(key=lambda cause: not cause.silent)  # such a cause explains the others
     passed: list[Cause] = []
     for strategy in FALLBACK_ORDER[FALLBACK_ORDER.index(first_choice(options, machine)) :]:
         if not (against := [cause for cause in known if strategy in cause.rules_out]):

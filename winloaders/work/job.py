@@ -47,6 +47,9 @@ class Job:
     def stop(self) -> None:
         "Runs in a spawned worker when it drops its copy."
 
+    def start_inner_workers(self) -> None:
+        "Start the workers of a loader that the dataset runs."
+
     def data(self) -> object:
         "The dataset, which may outlive the loader."
         return self
