@@ -21,6 +21,7 @@ website:
     contents:
       - index.ipynb
       - 01_moving.ipynb
+      - 01b_running.ipynb
       - 02_strategies.ipynb
       - 02b_checking.ipynb
       - 03_registration.ipynb

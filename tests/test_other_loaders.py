@@ -143,9 +143,9 @@ def test_an_own_iterator_goes_on_after_an_error(count, enable):
 def test_an_own_loop_that_dies_raises_and_never_hangs(enable):
     enable(strategy=PROCESSES[0])
     batches = iter(OwnIterator(Items(lambda index: os._exit(3) if index == 41 else index), 4, num_workers=2))
-    with pytest.raises(RuntimeError, match="exited unexpectedly") as raised:
-        list(batches)
-    assert isinstance(raised.value.__cause__, WorkerError) and "exit code 3" in str(raised.value.__cause__)
+    for _ in range(2):
+        with pytest.raises(WorkerError, match="exit code 3"):
+            list(batches)
 
 
 def test_an_own_loop_that_cant_be_sent_loads_here(enable):

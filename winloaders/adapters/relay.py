@@ -168,6 +168,7 @@ class Relay(BaseContext):
         self._changed = threading.Condition()  # torch reads the results on another thread, if it pins them
         self._supervisor: Supervisor | None = None
         self._life = _workers(planner, self._job)
+        self._error: Exception | None = None  # which has ended the workers
         self.closed = False
 
     @property
@@ -203,7 +204,7 @@ class Relay(BaseContext):
             self._life.close()
 
     def _send(self, slot: int, turns: Iterator[int], content: Any) -> None:
-        if self.closed or content is None:  # which ends a loop, as closing does
+        if self.closed or self._error or content is None:  # which ends a loop, as closing does
             return
         self._supervisor = self._supervisor or next(self._life)
         with self._changed:
@@ -225,6 +226,8 @@ class Relay(BaseContext):
         return self._results.popleft()
 
     def _take_answer(self) -> None:
+        if self._error:
+            raise self._error
         if not (self._supervisor and self._unanswered):
             raise Empty
         try:
@@ -233,8 +236,9 @@ class Relay(BaseContext):
                 raise answer.exception()
             if not isinstance(answer, list):
                 raise WorkerError(f"A worker couldn't answer the loader's iterator: {answer}")
-        except Exception:
-            self.close()
+        except Exception as error:
+            self._error = error
+            self._life.close()
             raise
         with self._changed:
             self._unanswered.popleft()

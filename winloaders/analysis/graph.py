@@ -268,8 +268,9 @@ class ObjectGraph(Walk):
     def generators(self) -> list[Any]:
         "The random generators that can be seeded from here. A generator's seed depends on its place in this list."
         held = sorted(self.of(GENERATOR_TYPES), key=lambda part: type(part).__name__)
-        return [part for part in (*held, *self.inherited_generators()) if _can_be_seeded(part)]
+        return [part for part in (*held, *self.inherited_generators) if _can_be_seeded(part)]
 
+    @cached_property
     def inherited_generators(self) -> list[Any]:
         "The generators on a library's classes that some instance has no replacement for, as in MONAI."
         found = {

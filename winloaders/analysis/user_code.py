@@ -101,17 +101,17 @@ def attributes_in(code: CodeType) -> tuple[str, ...]:
 # %% ../../nbs/api/4_analysis/1_user_code.ipynb #c1cee18b
 def users_modules() -> dict[str, ModuleType]:
     "The user's imported modules, without the main script."
-    main = sys.modules.get("__main__")
-    return {name: module for name, module in sys.modules.copy().items() if module is not main and _listed(name, module)}
+    modules = sys.modules.copy()
+    if modules != _known["all"]:  # there are thousands, and this runs several times in an epoch
+        new = {name: module for name, module in modules.items() if _known["all"].get(name) is not module}
+        listed = {name: module for name, module in {**_known["users"], **new}.items() if _listed(name, module)}
+        _known.update(all=modules, users=listed)
+    main = modules.get("__main__")
+    return {name: module for name, module in _known["users"].items() if modules.get(name) is module is not main}
 
 
-_libraries_seen: dict[str, int] = {}
+_known: dict[str, dict[str, ModuleType]] = {"all": {}, "users": {}}
 
 
 def _listed(name: str, module: object) -> bool:
-    if _libraries_seen.get(name) == id(module):  # there are thousands, and this runs every epoch
-        return False
-    if module_variables(module).get("__name__") == name and is_users_module(name):
-        return True
-    _libraries_seen[name] = id(module)
-    return False
+    return module_variables(module).get("__name__") == name and is_users_module(name)

@@ -94,26 +94,15 @@ class _Experience:
 _experiences: dict[tuple[int, int | None, Options], _Experience] = {}  # by the data's `id`, and the epoch's length
 
 # %% ../../nbs/api/7_engine/05_planner.ipynb #1153bb96
-class Planner:
-    "Chooses a loader's strategy for each epoch. It holds no reference to the loader."
+class _Memory:
+    "The part of a `Planner` that remembers how the pipeline has behaved."
 
-    def __init__(self, options: Options, relative: "Planner | None" = None) -> None:
+    def __init__(self, options: Options) -> None:
         self.options = options
-        self.warned: set[str] = relative.warned if relative else set()  # related loaders warn once between them
-        # If set, the main process makes no batches while workers start.
-        self.waits_for_workers: bool = bool(relative and relative.waits_for_workers)
-        self.plan: WorkerPlan | None = None
+        self.pipeline, self.findings = Pipeline(), Findings()
         self.cost: Cost | None = None
         self.slowest_item = 0.0  # seconds, among those that the check made
-        self.crashed = False  # an item has crashed workers, so the main process must never meet it
-        self.measures_first = False  # one worker starts alone, and the count follows from what it commits
-        self.pipeline, self.findings, self.bookmark = Pipeline(), Findings(), Bookmark()
-        self.usage = Usage()
         self.peeks = 0  # the epochs in a row that were left after one batch
-        self.replaces_zero = False  # the program wrote `num_workers=0`, which we take as "choose for me"
-        self.why_zero = ""  # or why that stays, in which case the loader's own code loads
-        self.bulk: list[Plain] = []  # that the latest graph found
-        self._counts = _Counts(options)
 
     @property
     def serial(self) -> bool:
@@ -160,6 +149,24 @@ class Planner:
         shape = shape_of(graph)
         if shape != self.pipeline.shape:
             self.pipeline, self.findings, self.cost = Pipeline(shape), Findings(), None
+
+# %% ../../nbs/api/7_engine/05_planner.ipynb #57316007
+class Planner(_Memory):
+    "Chooses a loader's strategy for each epoch. It holds no reference to the loader."
+
+    def __init__(self, options: Options, relative: "Planner | None" = None) -> None:
+        super().__init__(options)
+        self.warned: set[str] = relative.warned if relative else set()  # related loaders warn once between them
+        # If set, the main process makes no batches while workers start.
+        self.waits_for_workers: bool = bool(relative and relative.waits_for_workers)
+        self.plan: WorkerPlan | None = None
+        self.crashed = False  # an item has crashed workers, so the main process must never meet it
+        self.measures_first = False  # one worker starts alone, and the count follows from what it commits
+        self.bookmark, self.usage = Bookmark(), Usage()
+        self.replaces_zero = False  # the program wrote `num_workers=0`, which we take as "choose for me"
+        self.why_zero = ""  # or why that stays, in which case the loader's own code loads
+        self.bulk: list[Plain] = []  # that the latest graph found
+        self._counts = _Counts(options)
 
     def learn(self, verdict: Verdict) -> None:
         "Add the verdict on the present plan's workers to the findings."

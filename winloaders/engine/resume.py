@@ -192,7 +192,7 @@ class _HandedOut(threading.local):
 
 handed_out = _HandedOut()
 
-
+# %% ../../nbs/api/7_engine/04_resume.ipynb #fa5bc7b4
 class Bookmark:
     "One loader's latest epoch, and the state that it is to go on from."
 

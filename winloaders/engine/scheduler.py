@@ -112,13 +112,35 @@ def _after_changes(epoch: Epoch, stream: Stream | None) -> Verdict | None:
     return None
 
 # %% ../../nbs/api/7_engine/14_scheduler.ipynb #d2c3be02
+class _Meter:
+    "Measures an epoch's work as it is handed out."
+
+    def __init__(self, epoch: Epoch) -> None:
+        self._epoch = epoch
+        self.seconds, self._items = 0.0, 0  # spent on making items, wherever that was
+        self.peeked = False  # only the first batch has been asked for
+
+    def count(self, result: Any) -> Any:
+        task, made = result
+        self.seconds += made.seconds
+        self._items += len(task.indices)
+        self.peeked = task.number == self._epoch.first_batch
+        return result
+
+    def update_cost(self) -> None:
+        "Replace the planner's estimate, which came from the first items alone."
+        epoch, planner = self._epoch, self._epoch.planner
+        if planner.cost and self._items:
+            seconds = self.seconds / self._items * epoch.queue.batch_size
+            planner.cost = replace(planner.cost, seconds=seconds, batches=epoch.length)
+
+# %% ../../nbs/api/7_engine/14_scheduler.ipynb #08162e59
 class Scheduler:
     "Delivers one epoch."
 
     def __init__(self, epoch: Epoch) -> None:
         self._epoch, self._planner, self._queue = epoch, epoch.planner, epoch.queue
-        self._seconds, self._items = 0.0, 0  # spent on making items, wherever that was
-        self._peeked = False  # only the first batch has been asked for
+        self._meter = _Meter(epoch)
         self._restarts = 0  # for differences that a new snapshot has ended
 
     @closed_at_exit
@@ -126,9 +148,9 @@ class Scheduler:
         "The epoch's batches. Without `workers`, the plan is left alone."
         try:
             with closing(self._results() if workers else self._serially()) as results:
-                made = assemble(self._epoch.job, self._queue, map(self._count, results), self._epoch.collate_here)
+                made = assemble(self._epoch.job, self._queue, map(self._meter.count, results), self._epoch.collate_here)
                 yield from map(pinned, made, repeat(self._epoch.pin))
-            self._peeked = False
+            self._meter.peeked = False
         finally:
             if workers:
                 self._end()
@@ -136,20 +158,7 @@ class Scheduler:
     def _end(self) -> None:
         if self._epoch.objection and self._planner.plan:  # the epoch was left before that was acted on
             self._planner.learn(Demote(self._epoch.objection))
-        self._planner.end_epoch(self._epoch.job, self._peeked)
-
-    def _count(self, result: Any) -> Any:
-        task, made = result
-        self._seconds += made.seconds
-        self._items += len(task.indices)
-        self._peeked = task.number == self._epoch.first_batch
-        return result
-
-    def _update_cost(self) -> None:
-        "Replace the planner's estimate, which came from the first items alone."
-        if self._planner.cost and self._items:
-            seconds = self._seconds / self._items * self._queue.batch_size
-            self._planner.cost = replace(self._planner.cost, seconds=seconds, batches=self._epoch.length)
+        self._planner.end_epoch(self._epoch.job, self._meter.peeked)
 
     def _results(self) -> Results:
         epoch, plan = self._epoch, self._planner.plan
@@ -167,7 +176,7 @@ class Scheduler:
                 yield epoch.make_here()
             epoch.rescan()
         yield from with_fallback(epoch, self._attempt)
-        self._update_cost()
+        self._meter.update_cost()
 
     def _attempt(self, executor: Executor | None, size: int) -> Attempt:
         if self._queue.written:
@@ -177,8 +186,8 @@ class Scheduler:
         was_cheap = self._planner.cheap
         while self._queue.peek(1):
             yield self._epoch.make_here()
-            if was_cheap and self._seconds > 0.5:
-                self._update_cost()
+            if was_cheap and self._meter.seconds > 0.5:
+                self._meter.update_cost()
                 if not self._planner.cheap:  # later items have turned out slower than the first
                     break
         return Accept()

@@ -136,7 +136,7 @@ class Threaded(Executor):
 
     @contextmanager
     def open(self, size: int, fresh: bool = False) -> Iterator[Session]:
-        shared = [*self._copies.shared.generators(), *self._graph.inherited_generators()]
+        shared = [*self._copies.shared.generators(), *self._graph.inherited_generators]
         worker = partial(ThreadWorker, self._copies, self._settings, users_torch_threads(), shared)
         pool = Pool(worker, exit_seconds=3)  # a thread that is stuck in an item is left behind
         try:

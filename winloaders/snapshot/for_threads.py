@@ -124,7 +124,7 @@ class Copies:
         self.shared = ObjectGraph(job, self._table.entries)
         self.shared_state = SharedState(graph, self.shared)
         self._refuse_iterators()
-        unsafe = [*self.uncopied, *_unsafe_in(self.shared, job), *graph.inherited_generators()]
+        unsafe = [*self.uncopied, *_unsafe_in(self.shared, job), *graph.inherited_generators]
         if unsafe:
             self._pickle(unsafe)  # an object that is also reached through an attribute stays one object
         self.locked = {**self.stages_holding(unsafe), **(written or {})}  # `''` stands for whole items
