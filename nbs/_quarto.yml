@@ -66,11 +66,14 @@ website:
               - api/17_fastai_switch.ipynb
               - api/18_switch.ipynb
               - api/19_running.ipynb
-              - api/20_portable.ipynb
-              - api/21_diagnosis.ipynb
-              - api/22_demo.ipynb
-              - api/23_cli.ipynb
-              - api/24_main.ipynb
-              - api/25_init.ipynb
+              - api/20_training_state.ipynb
+              - api/21_checkpoint.ipynb
+              - api/22_resuming.ipynb
+              - api/23_portable.ipynb
+              - api/24_diagnosis.ipynb
+              - api/25_demo.ipynb
+              - api/26_cli.ipynb
+              - api/27_main.ipynb
+              - api/28_init.ipynb
 
 metadata-files: [nbdev.yml]

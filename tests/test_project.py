@@ -69,7 +69,7 @@ for name in 'vision.all', 'text.all', 'tabular.all', 'collab':
 def state(): return dict(vars(theirs['DataLoader'])), random.random, random.getstate(), threading.active_count()
 before = state()
 exec('from winloaders import *', ours)
-assert theirs.keys() & ours.keys() == {'__builtins__'} and len(ours) == 18
+assert theirs.keys() & ours.keys() == {'__builtins__'} and len(ours) == 19
 assert state() == before and not psutil.Process().children()
 """
     assert run_python("-c", code).stdout == ""

@@ -3,6 +3,7 @@
 import io
 import json
 import random
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
@@ -13,7 +14,7 @@ from fastai.basics import DataLoaders, SkipItemException, TfmdDL, set_seed
 from fastai.callback.data import WeightedDL
 from fastai.tabular.core import TabularPandas
 from fastai.text.data import LMDataLoader, SortedDL
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import PROCESSES, SCRIPTS, STRATEGIES, Items, assert_same, run_python, started, values
 from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandomSampler, get_worker_info
@@ -46,6 +47,23 @@ class InPlace:
         return iter(self.order[self.turn :] + self.order[: self.turn])
 
 
+class Buckets:
+    """Shuffles its own batches in place, and the items in each."""
+
+    def __init__(self, kind):
+        self.buckets = {size: [kind(range(n, n + size)) for n in range(0, 9, size)] for size in (2, 3)}
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        for batches in self.buckets.values():
+            random.shuffle(batches)
+            for batch in batches:
+                np.random.shuffle(batch)
+        return iter([list(map(int, batch)) for batches in self.buckets.values() for batch in batches])
+
+
 class Twice(WinDL):
     def create_batches(self, samples):
         for batch in super().create_batches(samples):
@@ -73,6 +91,8 @@ LOADERS = {
     ),
     "weighted": lambda **o: WinTorchDL(Items(noisy, 22), 4, sampler=WeightedRandomSampler(range(22), 19), **o),
     "own sampler": lambda **o: WinTorchDL(Items(noisy, 22), 4, sampler=InPlace(), **o),
+    "buckets": lambda **o: WinTorchDL(Items(noisy, 22), batch_sampler=Buckets(list), **o),
+    "buckets of arrays": lambda **o: WinTorchDL(Items(noisy, 22), batch_sampler=Buckets(np.array), **o),
     "torch in memory": lambda **o: WinTorchDL(torch.arange(22), 4, shuffle=True, **o),
     "fastai": lambda **o: WinDL(Items(noisy, 22), 4, True, after_batch=lambda b: b + torch.rand(()), **o),
     "skipping": lambda **o: WinDL(Items(some_missing, 30), 4, True, drop_last=True, **o),
@@ -124,6 +144,72 @@ def compare(make, make_again, cut, epochs_before=1):
 def test_any_loader_goes_on_from_any_batch(kind, cut, before, first, second, count):
     make = LOADERS[kind]
     compare(lambda: make(strategy=first, num_workers=2), lambda: make(strategy=second, num_workers=count), cut, before)
+
+
+class Stop(Exception):
+    pass
+
+
+SIZED = ["torch", "generator", "weighted", "buckets", "torch in memory", "fastai", "language model", "sorted"]
+LOOPS = {
+    "for": lambda loader, left: iter(loader),
+    "islice": islice,
+    "zip": lambda loader, left: (batch for _, batch in zip(range(left), loader)),
+}
+
+
+def run_loop(kinds, loop, strategy, saved, stop_after):
+    """Three epochs of training and validation, from `saved`. It can stop after any batch, and after any pass."""
+    set_seed(len(saved["log"]) + 100 if saved else 0)
+    loaders = [LOADERS[kind](strategy=strategy, num_workers=2) for kind in kinds]
+    for loader, state in zip(loaders, saved.get("states", ())):
+        loader.load_state_dict(state)
+    log, chances = saved.setdefault("log", []), iter(range(10**6))
+
+    def may_stop(turn, done):
+        if next(chances) == stop_after:
+            saved.update(turn=turn, done=done, states=stored([loader.state_dict() for loader in loaders]))
+            raise Stop
+
+    for turn in range(saved.get("turn", 0), 6):
+        loader, done = loaders[turn % 2], saved.pop("done", 0)
+        batches = LOOPS[loop](loader, len(loader) - done)
+        for number, batch in enumerate(batches, done + 1):
+            log.append((batch, torch.rand(1)))
+            if loop == "for" or number < len(loader):  # the others would never ask for the empty rest
+                may_stop(turn, number)
+        del batches
+        may_stop(turn + 1, 0)
+    return log
+
+
+@settings(max_examples=60, phases=[Phase.generate])
+@given(
+    kinds=st.tuples(st.sampled_from(SIZED), st.sampled_from(SIZED)),
+    loop=st.sampled_from(list(LOOPS)),
+    stops=st.lists(st.integers(0, 12), min_size=1, max_size=5),
+    strategy=st.sampled_from(["serial", "threads"]),
+)
+def test_a_loop_that_is_stopped_again_and_again_gets_the_unbroken_runs_batches(kinds, loop, stops, strategy):
+    saved = {}
+    for stop_after in [*stops, None]:
+        with suppress(Stop):
+            log = run_loop(kinds, loop, strategy, saved, stop_after)
+            break
+    assert_same(log, run_loop(kinds, loop, strategy, {}, None))
+
+
+@pytest.mark.parametrize("kind", [WinDL, WinTorchDL])
+def test_a_state_after_the_last_batch_starts_the_next_epoch_once_the_iterator_is_gone(kind):
+    def rest(state):
+        (restored := kind(range(8), 2, num_workers=0)).load_state_dict(state)
+        return values(restored)
+
+    batches = iter(loader := kind(range(8), 2, num_workers=0))
+    assert len(list(islice(batches, 4))) == 4 and rest(loader.state_dict()) == []
+    del batches
+    assert rest(loader.state_dict()) == rest({}) == list(range(8))
+    assert len(list(islice(loader, 3))) == 3 and rest(loader.state_dict()) == [6, 7]
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

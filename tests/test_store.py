@@ -18,7 +18,8 @@ from winloaders.system.store import Store, file_version, wait_until_settled
 pytestmark = pytest.mark.core
 WRITER = """
 import sys
-from winloaders.system.store import Store
+from winloaders.system.store import Store, times
+times.run = 0
 store, mark = Store(), sys.argv[1].encode()
 for number in range(100_000):
     store.put(number % int(sys.argv[2]), 1, mark * 300_000)
@@ -53,7 +54,8 @@ def test_two_writers_and_a_kill_leave_whole_entries():
 
 FILLER = """
 import os, sys, time
-from winloaders.system.store import Store
+from winloaders.system.store import Store, times
+times.run = 0  # they are one run
 store, (name, folder) = Store(), sys.argv[1:]
 open(f"{folder}/{name}", "w").close()
 while len(os.listdir(folder)) < 4:  # so that all start together
@@ -96,7 +98,7 @@ def test_a_folder_that_cant_be_written_is_refused_at_the_first_try(monkeypatch):
     assert not store.put("iris", 1, b"blue") and bytes(store.get("rose", 1)) == b"red"
 
 
-def test_a_full_store_stops_adding_and_keeps_what_it_has(monkeypatch):
+def test_a_full_store_keeps_what_this_run_uses(monkeypatch):
     monkeypatch.setenv("WINLOADERS_CACHE_GB", "0.01")
     store = Store()
     write_until_killed("1000", store.problem)
@@ -106,8 +108,19 @@ def test_a_full_store_stops_adding_and_keeps_what_it_has(monkeypatch):
 
     for entry in entries:  # by hand, so the ledger still has them
         entry.unlink()
-    os.utime(store.folder / "ledger", (0, 0))
+    os.utime(store.folder / "full", (0, 0))
     assert store.put("more", 1, bytes(10**6))
+
+
+def test_a_full_store_drops_what_has_gone_longest_unused(monkeypatch):
+    monkeypatch.setenv("WINLOADERS_CACHE_GB", str(20.5 * 4096 / 1e9))
+    store = Store(group="old")
+    for key in range(20):
+        store.put(key, 1, b"old")
+        os.utime(store._place(key, 1)[0], (key + 1, key + 1))
+    assert store.get(0, 1) is not None and all(Store().put(key, 1, b"new") for key in range(5))
+    kept = [key for key in range(20) if os.path.exists(store._place(key, 1)[0])]
+    assert kept == [0, *range(7, 20)] and not store.problem()
 
 
 @pytest.mark.parametrize(

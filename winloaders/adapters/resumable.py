@@ -8,6 +8,7 @@ __all__ = ['check_version', 'ResumableLoader', 'carrying_state']
 # %% ../../nbs/api/8_adapters/03_resumable.ipynb #df0d8a38
 import copy
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from .frameworks import asked_by_accelerate, lightning_loop, lightning_progress
@@ -57,6 +58,8 @@ class ResumableLoader(EngineLoader):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         "Make the next iteration go on from `state_dict`. That also restores the global random generators."
+        if state_dict == {}:  # as torchdata takes it
+            return
         try:
             self._check_state(state_dict)
         except (ValueError, WorkerError) as error:
@@ -65,9 +68,23 @@ class ResumableLoader(EngineLoader):
                 raise
             warn_of_difference(f"The loader starts a new epoch, in another order than the saved run's.\n  {error}")
         else:
-            self._planner.bookmark.load(copy.deepcopy(dict(state_dict)), self._sources())
+            state = copy.deepcopy(dict(state_dict))
+            if state["epoch"] and lightning_loop():
+                state["epoch"]["lenient"] = True
+            self._planner.bookmark.load(state, self._sources())
+
+    def _gave_every_batch(self: Any) -> bool:
+        "Has a loop taken the whole epoch, and gone without asking for more?"
+        record = self._planner.bookmark.record
+        if not (record and record.left):
+            return False
+        with suppress(TypeError, NotImplementedError):  # it has no length
+            reached = record.reached[-1]
+            return reached.batches >= len(self) or 0 < reached.items == self._shape().get("dataset length")
+        return False
 
     def _state(self, over: bool = False, unused: int = 0) -> State:
+        over = over or (not unused and self._gave_every_batch())
         state = {**self._planner.bookmark.save(self._sources(), over, unused), "shape": self._shape()}
         if _lacks_a_stream(state) and not asked_by_accelerate():
             warn_of_difference(_NO_STATE)

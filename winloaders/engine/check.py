@@ -105,7 +105,8 @@ class Check:
         self._executor, self._traits = supervisor.executor, supervisor.executor.traits
         self.thorough = self._traits.name not in self._planner.findings.trusted
         self._least = len(epoch.queue.peek(1)[0].indices) if self._planner.findings.due.thorough else 0
-        count = 1 if self._planner.slowest_item > 0.02 else 2
+        batch_follows = not epoch.job.plain_collation and self._traits.results_travel  # in a trial of its own
+        count = 1 if self._planner.slowest_item > 0.02 or batch_follows else 2
         size = max(epoch.job.sample_size, self._least)
         self.sample = Sample(epoch, size, batches=2) if self.thorough else Sample(epoch, count, batches=1)
         self.main, self._seen = Passes([Fingerprints()]), Passes()

@@ -7,13 +7,15 @@ __all__ = ['VERSION', 'State', 'handed_out', 'read_random', 'write_random', 'Sou
            'Bookmark']
 
 # %% ../../nbs/api/7_engine/04_resume.ipynb #280e5655
+import copy
 import itertools
 import pickle
 import random
 import threading
+import time
 import uuid
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +26,8 @@ import torch
 
 from ..analysis.digest import outline
 from ..analysis.objects import variables_of
+from .notices import warn_of_difference
+from ..system.store import times
 from ..work.accelerator import available_accelerator, started_accelerator
 from ..work.job import Raised
 from ..work.seeding import GENERATOR_TYPES, GLOBAL_GENERATORS, get_state, own_rank, set_state
@@ -51,6 +55,47 @@ def write_random(states: Sequence[Any]) -> None:
             torch.get_device_module(kind).set_rng_state(on_device[-1].cpu())
 
 
+def _holds_indices(value: Any) -> bool:
+    "Is `value` a list or an array of integers, or a list or a dict of those, such as batches or buckets?"
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0 and value.dtype.kind in "iu"
+    if type(value) is torch.Tensor:
+        return value.ndim > 0 and value.dtype in (torch.int32, torch.int64)
+    if type(value) not in (list, tuple, dict, defaultdict) or not value:
+        return False
+    first = next(iter(value.values() if isinstance(value, dict) else value))
+    return isinstance(first, int | np.integer) or _holds_indices(first)
+
+
+def _copy_like(value: Any, model: Any) -> Any:
+    "A copy of `value`, with the types of `model`."
+    if isinstance(model, np.ndarray):
+        return np.array(value, model.dtype)
+    if isinstance(model, torch.Tensor):
+        return torch.as_tensor(value).to(model, copy=True)
+    if isinstance(model, dict) and isinstance(value, dict):
+        made = copy.copy(model)
+        made.clear()
+        made.update({key: _copy_like(part, model.get(key, part)) for key, part in value.items()})
+        return made
+    if not isinstance(value, list):
+        return value
+    first = model[0] if isinstance(model, list) and model else value[:1]
+    if not value or isinstance(value[0], int | np.integer | tuple):
+        return value.copy()
+    return [_copy_like(part, first) for part in value]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        return value.tolist()
+    if isinstance(value, dict):
+        return {_plain(key): _plain(part) for key, part in value.items()}
+    if type(value) in (list, tuple) and not all(type(part) is int for part in value):
+        return type(value)(map(_plain, value))
+    return value
+
+# %% ../../nbs/api/7_engine/04_resume.ipynb #9e1c15fe
 class Sources:
     "What decides a loader's order: the generators, numbers and lists of indices that `holders` have as attributes."
 
@@ -68,15 +113,8 @@ class Sources:
         for key, variables, name in self._attributes():
             if (kind := type(value := variables[name])) in (int, float, bool):
                 values[key] = value
-            elif (
-                kind is list
-                and value
-                and type(value[0]) is int
-                or kind is np.ndarray
-                and value.ndim == 1
-                and value.dtype.kind in "iu"
-            ):
-                values[key] = value.copy()
+            elif kind is not tuple and _holds_indices(value):
+                values[key] = _copy_like(value, value)
             elif issubclass(kind, GENERATOR_TYPES) and not issubclass(kind, random.SystemRandom):
                 generators[key] = get_state(value)
         return {"generators": generators, "values": values, "random": read_random()}
@@ -87,9 +125,7 @@ class Sources:
             if key in moment["generators"] and isinstance(variables[name], GENERATOR_TYPES):
                 set_state(variables[name], moment["generators"][key])
             elif (value := moment["values"].get(key)) is not None:
-                if isinstance(old := variables[name], np.ndarray):
-                    value = np.array(value, old.dtype)
-                variables[name] = value.copy() if isinstance(value, list) else value
+                variables[name] = _copy_like(value, variables[name])
 
 # %% ../../nbs/api/7_engine/04_resume.ipynb #f06cd46b
 def stream_state(dataset: Any, iterator: Any = None, **more: Any) -> bytes:
@@ -151,10 +187,13 @@ class EpochRecord:
         if self.saved:
             sources.write({"generators": self.saved["later"], "values": {}})
         if self.saved and self.saved["rank"] == own_rank() and self.saved["indices"] != outline(indices).hex():
-            raise ValueError(
-                "This epoch can't be resumed: its sampler has given other indices than in the run that was saved.\n"
+            why = (
+                "its sampler has given other indices than in the run that was saved.\n"
                 "Have it shuffle when the epoch begins, with a global generator or one that it keeps as an attribute."
             )
+            if not self.saved.get("lenient"):
+                raise ValueError(f"This epoch can't be resumed: {why}")
+            warn_of_difference(f"The rest of this epoch may repeat some items and leave out others, since {why}")
 
     def state(self, unused: int, now: State) -> State | None:
         "Without the latest `unused` batches; `None` once the epoch is over."
@@ -174,10 +213,6 @@ class EpochRecord:
 
 # %% ../../nbs/api/7_engine/04_resume.ipynb #cc2a5fbb
 _waiting: "weakref.WeakSet[Bookmark]" = weakref.WeakSet()
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def _saved_together(first: State, second: State) -> bool:
@@ -217,8 +252,10 @@ class Bookmark:
 
     def save(self, sources: Sources, over: bool = False, unused: int = 0) -> State:
         "The state now. With `over`, an unfinished epoch doesn't count."
-        if self.pending:
+        if self.pending and self._restores_random:
             return self.pending
+        if self.pending:  # a loader that was saved with it has gone on, and the generators with that
+            return {**self.pending, "now": {**self.pending["now"], "random": read_random()}}
         now, first = sources.read(), self._first_values(sources)
         epoch = self.record.state(unused, now) if self.record and not over else None
         for moment in now, *(epoch["moments"] if epoch else ()):
@@ -242,9 +279,15 @@ class Bookmark:
             sources.write(state["now"])
         _waiting.add(self)
 
+    def restore(self, state: State, sources: Sources) -> None:
+        "Go back to a `state` from between epochs at once, and leave the global generators alone."
+        self.load(state, sources)
+        self.pending = None
+
     def begin(self, sources: Sources) -> EpochRecord:
         "An epoch begins. A pending state stays until `go_on`, since an iterator may be dropped unused."
         self.notice(sources)
+        times.epoch = time.time()
         if self.pending and not self.pending["epoch"]:
             now = self.pending["now"]  # `set_epoch` may have been called since it was loaded
             sources.write({**now, "values": {k: v for k, v in now["values"].items() if not k.endswith("epoch")}})

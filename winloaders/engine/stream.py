@@ -133,9 +133,9 @@ class Stream:
             self._sampling = Sampling(self._epoch, self._check.thorough)
             self._share_out(queue.peek(skip + 1)[skip:], size)
         ahead = skip + self._epoch.job.prefetch * size + 1
-        if not queue.exhausted:
+        if not queue.at_end:
             coming = queue.peek(ahead + 2)
-            if len(coming) > ahead and queue.exhausted:
+            if len(coming) > ahead and queue.at_end:
                 self._share_out(coming[-1:], size)
         self._orders = {task: self._orders.get(task) or self._order(task) for task in queue.peek(ahead)[skip:]}
         orders = list(self._orders.values())

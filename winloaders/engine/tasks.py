@@ -48,6 +48,7 @@ class TaskQueue:
         self._job, self._groups = job, enumerate(groups, self.cursor.number)
         self._tasks: deque[Task] = deque()
         self._position, self._loose = self.cursor.position, job.regroups
+        self._drawn, self._length = self.cursor.number, job.length()  # in batches
         self._error: Exception | None = None
         self.batch_size = 1  # the most items in a group so far
         self.exhausted = False  # the last task has been seen
@@ -61,7 +62,7 @@ class TaskQueue:
 
     def peek(self, count: int) -> list[Task]:
         "The next `count` tasks, or as many as there are. Under a `watch`, they end at a sampler's write."
-        while len(self._tasks) < count and not self.exhausted and not (self.watch and self.written):
+        while len(self._tasks) < count and not self.at_end and not (self.watch and self.written):
             self._extend()
         if self._error and not self._tasks:  # a sampler's error comes after the batches before it
             error, self._error = self._error, None
@@ -70,6 +71,11 @@ class TaskQueue:
         if self.watch and self.written:
             return [task for task in tasks if task.number <= self.last_unaffected]
         return tasks
+
+    @property
+    def at_end(self) -> bool:
+        "Is there nothing more to look ahead at? A sampler may draw as it ends, and the loop may never ask it to."
+        return self.exhausted or (self._drawn == self._length and bool(self._tasks))
 
     @property
     def finished(self) -> bool:
@@ -118,6 +124,7 @@ class TaskQueue:
         except Exception as error:
             self.exhausted, self._error = True, None if isinstance(error, StopIteration) else error
             return
+        self._drawn = number + 1
         # A sampler may fill the same list again for its next batch.
         indices = [copy.copy(index) if isinstance(index, (list, np.ndarray)) else index for index in indices]
         whole = self._job.is_whole(indices)

@@ -29,6 +29,7 @@ from ..snapshot.stand_ins import Reopener, StandIn, Touched, number_of, replace_
 from ..snapshot.unpacking import Unpacker
 from ..system.channel import Channel
 from ..system.shared_memory import Block
+from ..system.store import times
 from ..system.watchdog import Status, die_of
 from ..work.job import Job
 from ..work.runner import EpochSettings, Runner
@@ -153,6 +154,7 @@ class _Server:
 
     def _load(self, number: int, blocks: list[Block], settings: EpochSettings, *pickled: Any) -> None:
         self._request, self._active, self._table = None, None, ReplyTable()
+        times.run, times.epoch = settings.times
         loaded = self._source.get(settings, blocks, *pickled)
         job, graph = loaded.job, loaded.graph
         with ExitStack() as on_failure:

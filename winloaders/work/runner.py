@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..errors import add_note
+from ..system.store import times
 from .job import SKIPPED, Job, Task, TaskResult
 from .seeding import MOST_GENERATORS, Seeder, default_generators, on_one_torch_thread, preserved
 from .thread_rng import own_generators
@@ -35,6 +36,7 @@ class EpochSettings:
     caches: frozenset[str] = frozenset()  # the names of the containers that items fill
     scratch: frozenset[str] = frozenset()  # and of the attributes that they overwrite
     counts: frozenset[str] = frozenset()  # and of the numbers that they only add to
+    times: tuple[float, float] = field(default_factory=lambda: (times.run, times.epoch))  # for the store
 
 
 @dataclass
