@@ -71,18 +71,18 @@ def batches_in(folder: Path) -> list[tuple[int, int]]:
     return [tuple(json.loads(line)) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
 
 
-def run(command: list[str], folder: Path, batches: int | None = None, delay: float = 0) -> None:
-    """To its end, or until `delay` seconds after it has trained on `batches` more."""
+def run(command: list[str], folder: Path, until: tuple[int, int] | None = None, delay: float = 0) -> None:
+    """To its end, or until `delay` seconds after it has trained on the batch `until`, or a later one."""
     before, deadline = len(batches_in(folder)), time.monotonic() + 900
     with tempfile.TemporaryFile() as log:
         process = psutil.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=log, stderr=log)
         try:
-            while process.poll() is None and (batches is None or len(batches_in(folder)) < before + batches):
+            while process.poll() is None and not (until and any(b >= until for b in batches_in(folder)[before:])):
                 assert time.monotonic() < deadline, "it hangs"
-                time.sleep(0.02)
+                time.sleep(0.01)
             time.sleep(delay)
             log.seek(0)
-            assert process.poll() == (0 if batches is None else None), log.read().decode(errors="replace")
+            assert process.poll() == (None if until else 0), log.read().decode(errors="replace")
         finally:
             if process.poll() is None:
                 process.kill()
@@ -90,7 +90,7 @@ def run(command: list[str], folder: Path, batches: int | None = None, delay: flo
 
 
 def saved_batch(folder: Path) -> tuple[int, int]:
-    """The fit and the batch that a new run must start with."""
+    """The fit and the batch that come after the checkpoint."""
     import torch
 
     if not (file := folder / "models/resume.ckpt").exists():
@@ -106,14 +106,11 @@ def compare(model: str, given: argparse.Namespace, whole: Path, broken: Path) ->
     command = [sys.executable, str(Path(__file__).resolve()), "--train", model, str(given.photos), str(given.items)]
     run(command, whole)
     draws, total, in_saves = random.Random(given.seed), len(batches_in(whole)), 0
-    for number in range(given.kills + 1):
+    for until in [*sorted(draws.sample(batches_in(whole)[: -total // 5], given.kills)), None]:
         before, start = len(batches_in(broken)), saved_batch(broken)
-        if number < given.kills:
-            run(command, broken, draws.randint(1, total // (given.kills + 1)), draws.uniform(0, 0.3))
-            in_saves += (broken / "models/resume.ckpt.part").exists()
-        else:
-            run(command, broken)
-        assert batches_in(broken)[before] == start, "it has repeated a batch from before the checkpoint"
+        run(command, broken, until, draws.uniform(0, 0.15))
+        in_saves += (broken / "models/resume.ckpt.part").exists()
+        assert batches_in(broken)[before] >= start, "it has repeated a batch from before the checkpoint"
     (weights, tables), (ours, our_tables) = (torch.load(folder / "end.pt") for folder in (whole, broken))
     assert our_tables == tables and all(torch.equal(ours[name], weights[name]) for name in weights)
     again = len(batches_in(broken)) - total

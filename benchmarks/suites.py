@@ -25,6 +25,7 @@ from fastai.data.core import DataLoaders, TfmdDL
 from fastai.tabular.all import Categorify, TabularDataLoaders
 from fastai.vision.all import Learner, aug_transforms, resnet18
 from image_suites import filling, images, quality
+from keeping_suites import checkpoints, hits
 from measure import Tables, first_batch_wait, interleaved, items_per_second, seconds, summary
 from torch import nn
 
@@ -286,6 +287,7 @@ ALL = {
     suite.__name__: suite
     for suite in (
         *(steady, images, filling, quality),
+        *(hits, checkpoints),
         *(waits, fit, tables, scale, memory, naming, records, overhead, imports, gpu),
     )
 }

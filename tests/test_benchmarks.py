@@ -12,6 +12,8 @@ TITLES = {
     "images": "by image option",
     "filling": "fills the cache",
     "quality": "accuracy over three seeds",
+    "hits": "ms for a hit",
+    "checkpoints": "ResumeCallback with",
     "waits": "first batch of a later epoch",
     "fit": "epochs from a cold start",
     "tables": "collaborative",

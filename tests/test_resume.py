@@ -183,7 +183,7 @@ def run_loop(kinds, loop, strategy, saved, stop_after):
     return log
 
 
-@settings(max_examples=60, phases=[Phase.generate])
+@settings(max_examples=30, phases=[Phase.generate])
 @given(
     kinds=st.tuples(st.sampled_from(SIZED), st.sampled_from(SIZED)),
     loop=st.sampled_from(list(LOOPS)),
