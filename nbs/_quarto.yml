@@ -55,6 +55,7 @@ website:
           - section: Top-level modules
             contents:
               - api/02_caching.ipynb
+              - api/08_stages.ipynb
               - api/09_tuning.ipynb
               - api/10_torch_loader.ipynb
               - api/11_loaders.ipynb

@@ -43,8 +43,12 @@ def kernel(tmp_path):
 
     manager, client = start_new_kernel(startup_timeout=200, cwd=tmp_path)
 
-    def run(code, interrupt_at=None):
-        said = []
+    def run(code, interrupt_at=None, typed=()):
+        said, answers = [], iter(typed)
+
+        def prompt(message):
+            said.append("<prompt>")
+            client.input(next(answers, "q"))
 
         def hear(message):
             content = message["content"]
@@ -52,7 +56,9 @@ def kernel(tmp_path):
             if interrupt_at and interrupt_at in content.get("text", ""):
                 manager.interrupt_kernel()
 
-        client.execute_interactive(code, output_hook=hear, timeout=250, stop_on_error=False)
+        client.execute_interactive(
+            code, output_hook=hear, stdin_hook=prompt, allow_stdin=True, timeout=250, stop_on_error=False
+        )
         return "".join(said)
 
     yield run
@@ -74,6 +80,11 @@ def test_a_notebook_trains_reruns_a_cell_and_survives_an_interrupt(kernel, photo
     for strategy in WORKERS:
         kernel("def scale(x):\n    if x == 30: print('stuck', flush=True); time.sleep(5)\n    return x")
         assert kernel(f"list(dl.new(strategy={strategy!r}))", interrupt_at="stuck") == "stuck\nKeyboardInterrupt"
+    kernel("import pdb\ndef scale(x):\n    if x == 50: pdb.set_trace()\n    return x")
+    said = kernel("print('sum', int(sum(map(sum, dl))), dl.plan.strategy)", typed=["p x + 900", "c"])
+    assert said.count("<prompt>") == 2 and "950" in said and "sum 2016 spawn" in said and "Warning" not in said
+    kernel("def scale(x): return 1 // (x - 50)\nlist(dl)")
+    assert "950" in kernel("%debug", typed=["p x + 900"])
     assert "Error" not in kernel("learn.fit(1)")
     assert kernel("print(dls.train.plan.strategy)") == "spawn\n"
 

@@ -8,25 +8,32 @@ __all__ = ['WAITING_SHARE', 'PicklesAsPlain', 'AutoWorkersCallback', 'LoaderStat
 # %% ../nbs/api/14_callbacks.ipynb #74f03295
 import time
 import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import pandas as pd
 import torch
 from fastai.callback.core import Callback
 from fastai.data.load import DataLoader
 from fastai.torch_core import find_bs
 from fastcore.imports import noop
 
-from .adapters.fastai_job import LoaderJob
-from .adapters.image_options import suggestion
 from .adapters.stock import PicklesAsStock
 from .dataloaders import WinDataLoaders
 from .engine.loading import EngineLoader, Explanation, TimesWorkers
 from .engine.planner import Planner
-from .loaders import planner_for, view_of
+from .loaders import convert, planner_for, view_of
+from .planning.causes import PROCESSES
 from .planning.options import resolve, shows_options
+from .planning.plan import WorkerPlan
+from .stages import BATCH_STEPS, MODEL, Stages, advice, on_a_copy, plot_shares, shares_text, time_stages
 from .torch_loader import torch_planner, with_planner
 from .tuning import Timings
+from .work.seeding import on_one_torch_thread
 
 # %% ../nbs/api/14_callbacks.ipynb #f5947df5
 class PicklesAsPlain(PicklesAsStock, Callback):
@@ -76,8 +83,14 @@ class AutoWorkersCallback(TimesWorkers, PicklesAsPlain):
         "The strategy and the number of workers for each of the Learner's loaders, and the reason."
         return self._loaders().explain_workers()
 
-    def _benchmark(self, strategies: list[str] | None, counts: list[int] | None, seconds: float) -> Timings:
-        return self._loaders().benchmark_workers(strategies, counts, seconds)
+    def _benchmark(self, strategies: list[str] | None, counts: list[int] | None, seconds: float, model: Any) -> Timings:
+        loaders = self._loaders()
+        return loaders.benchmark_workers(strategies, counts, seconds, self.learn.model if model is None else model)
+
+    @property
+    def skipped(self) -> list[Any]:
+        "The items that `skip_errors` has left out."
+        return self._loaders().skipped
 
     def _as_pickled(self) -> tuple[type, dict[str, Any]]:
         "Without this callback, the Learner's loaders would start stock workers."
@@ -90,14 +103,15 @@ class AutoWorkersCallback(TimesWorkers, PicklesAsPlain):
 
     before_validate = before_train
 
-# %% ../nbs/api/14_callbacks.ipynb #f87c58f1
-WAITING_SHARE = 0.2  # of the training time, from which on the advice is shown
+# %% ../nbs/api/14_callbacks.ipynb #c80b7ddf
+WAITING_SHARE = 0.2  # of the training time, from which on there is advice on loading
 
 
 class LoaderStatsCallback(PicklesAsPlain):
-    "Adds training items per second, and the share of time spent waiting for data, to the metrics table."
+    "Adds items per second and the share of time spent waiting for data to the table, and names the slowest stage."
 
     order = 55  # between `Recorder`, which makes the table's rows, and `ProgressCallback`, which shows them
+    shares = pd.Series(dtype=float)  # of the latest fit's training time, by stage
 
     def before_fit(self) -> None:
         self.run = not hasattr(self.learn, "lr_finder")
@@ -106,44 +120,92 @@ class LoaderStatsCallback(PicklesAsPlain):
         names = self.recorder.metric_names
         for name in ("items/s", "data_wait"):
             names.insert(len(names) - self.recorder.add_time, name)
-        self._fit_seconds = self._fit_waited = 0.0
+        self._spent: dict[str, float] = defaultdict(float)
         self._columns: list[float] = []
+        self._stages: Stages | None = None
 
     def before_train(self) -> None:
         self._began = self._asked = time.perf_counter()
-        self._items, self._waited = 0, 0.0
+        self._items, self._between = 0, 0.0
+        ours = _engine_view(self.learn.dl)
+        if ours is not None:
+            ours._planner.usage.waited = 0
 
     def before_batch(self) -> None:
         if self.training:
-            self._waited += time.perf_counter() - self._asked
+            self._between += time.perf_counter() - self._asked
             self._items += find_bs(self.yb or self.xb)
 
     def after_batch(self) -> None:
         self._asked = time.perf_counter()
 
     def after_train(self) -> None:
-        seconds = time.perf_counter() - self._began
-        self._columns = [self._items / seconds, self._waited / seconds]
-        self._fit_seconds, self._fit_waited = self._fit_seconds + seconds, self._fit_waited + self._waited
-        self._loader = self.learn.dl
+        seconds, loader = time.perf_counter() - self._began, self.learn.dl
+        ours = _engine_view(loader)
+        if self._stages is None:
+            self._stages, self._image_advice = _measure(ours if isinstance(ours, DataLoader) else loader)
+        self._plan = ours.plan if ours is not None else _stock_plan(loader)
+        if isinstance(ours, DataLoader):
+            waited = min(self._between, ours._planner.usage.waited)
+        else:
+            waited = max(0, self._between - self._items * sum(self._stages.batch_steps.values()) / 1000)
+        self._columns = [self._items / seconds, waited / seconds]
+        for name, part in ("loading", waited), (BATCH_STEPS, self._between - waited), (MODEL, seconds - self._between):
+            self._spent[name] += part
 
     def after_validate(self) -> None:
         self.recorder.log.extend(self._columns)
         self._columns = []
 
     def after_fit(self) -> None:
-        waited, seconds, loader = self._fit_waited, self._fit_seconds, self.__dict__.pop("_loader", None)
-        self._fit_seconds = self._fit_waited = 0.0  # `tta` fires this event without `before_fit`
-        if waited > WAITING_SHARE * seconds and self.learn.logger is not noop:
-            print(f"The model waited for data {waited / seconds:.0%} of the time. {_advice(loader)}")
+        spent, self._spent = pd.Series(self._spent, dtype=float), defaultdict(float)  # `tta` has no `before_fit`
+        if self._stages is None or spent.empty:
+            return
+        spent /= spent.sum()
+        waited, loading = spent.pop("loading"), pd.Series(self._stages.loading or {"loading": 1.0})
+        self.shares = pd.concat([waited * loading / loading.sum(), spent]).sort_values(ascending=False)
+        if self.learn.logger is noop:
+            return
+        advise = partial(advice, stages=self._stages, plan=self._plan, image_option=self._image_advice)
+        largest, slowest = str(self.shares.index[0]), str(loading.idxmax())
+        print(f"The time went on: {shares_text(self.shares)}.\nThe largest stage is {largest}.", end=" ")
+        if largest in spent and waited > WAITING_SHARE:
+            print(f"But the model waited for data {100 * waited:.0f} % of the time, most for {slowest}.", end=" ")
+            largest = slowest
+        print(advise(largest))
+
+    def plot_stages(self, **keywords: Any) -> Any:
+        "A bar for each stage's share of the latest fit's training time."
+        if self.shares.empty:
+            raise ValueError("There is nothing to plot yet. Fit the Learner with this callback first.")
+        return plot_shares(self.shares, **keywords)
+
+# %% ../nbs/api/14_callbacks.ipynb #e4c908ce
+def _engine_view(loader: Any) -> Any:
+    if isinstance(loader, EngineLoader):
+        return loader
+    return loader._on_engine() if hasattr(type(loader), "_on_engine") else None
 
 
-def _advice(loader: Any) -> str:
-    if not hasattr(type(loader), "plan"):
-        return "Add AutoWorkersCallback() to load in parallel."
-    plan, loader = loader.plan, loader if isinstance(loader, EngineLoader) else loader._on_engine()
-    job = loader._as_job()
-    option = suggestion(job, loader._planner.options) if isinstance(job, LoaderJob) else ""
-    if not plan._traits.results_travel:
-        return f"It loaded with {plan._workers}: {plan.reason} {option}".strip()
-    return option or "Try more workers or smaller files; benchmark_workers() shows what takes the time."
+def _stock_plan(loader: Any) -> WorkerPlan | None:
+    count = getattr(vars(loader).get("fake_l", loader), "num_workers", 0)
+    return WorkerPlan(min(PROCESSES), count, "") if count else None
+
+
+def _measure(loader: Any) -> tuple[Stages, Callable[[], str]]:
+    "The stages of one batch, and a function that gives the image option that would help."
+    plan = loader.plan if hasattr(type(loader), "plan") else _stock_plan(loader)
+    try:
+        copy = convert(loader, {})
+        with on_a_copy(copy):
+            stages = time_stages(copy, 0.3, travels=bool(plan and plan._traits.results_travel))
+    except Exception:  # such as a pipeline that can't be copied. The fit's own figures remain
+        return Stages(), str
+    stages.batch = None
+
+    def image_advice() -> str:
+        with suppress(Exception), on_a_copy(copy := convert(loader, {})):
+            return on_one_torch_thread(copy._image_advice)
+        return ""
+
+    return stages, image_advice

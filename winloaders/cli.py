@@ -85,7 +85,7 @@ def _run(given: argparse.Namespace) -> int:
     run(given.program, given.is_module, given.keep_zero)
     return 0
 
-
+# %% ../nbs/api/26_cli.ipynb #47dfc744
 def main(arguments: Sequence[str] | None = None) -> int:
     "Run a command, and return its exit code."
     words = list(sys.argv[1:] if arguments is None else arguments)

@@ -8,20 +8,24 @@ __all__ = ['Loaders', 'wraps_factories', 'WinDataLoaders']
 # %% ../nbs/api/12_dataloaders.ipynb #ad67b6c4
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from fastai.data.core import DataLoaders
+from fastai.data.core import DataLoaders, Datasets
 from fastai.data.load import DataLoader
+from fastcore.foundation import mask2idxs
 
 from .adapters.resumable import carrying_state, check_version
 from .adapters.stock import PicklesAsStock, stock_class
 from .adapters.tokenize_job import tokenizing_on_workers
 from .engine.loading import EngineLoader, Explanation, TimesWorkers
 from .engine.resume import VERSION
+from .engine.skipping import SkippedItem
 from .loaders import benchmark, convert
 from .planning.options import refuse_near_misses, resolve, shows_options, take_options
+from .system.wrapping import Wrapped
 from .tuning import Timings
 
 # %% ../nbs/api/12_dataloaders.ipynb #ab76c543
@@ -37,6 +41,20 @@ def wraps_factories(cls: Loaders) -> Loaders:
     return cls
 
 
+def _good_item_first(tries: int) -> AbstractContextManager[None]:
+    "fastai sets a dataset up with its first training item. If that raises, it goes to the end of its split."
+
+    def build(function: Any, datasets: Any, arguments: Any, keywords: Any) -> None:
+        for _ in range(tries if keywords.get("splits") else 0):
+            with suppress(OSError):
+                return function(*arguments, **keywords)
+            train, *others = map(mask2idxs, keywords["splits"])
+            keywords = {**keywords, "splits": [[*train[1:], *train[:1]], *others]}
+        return function(*arguments, **keywords)
+
+    return Wrapped([(Datasets, "__init__")], build) if tries else nullcontext()
+
+
 def _factory(stock: type, name: str) -> Callable[..., Any]:
     original = getattr(stock, name)
 
@@ -44,7 +62,8 @@ def _factory(stock: type, name: str) -> Callable[..., Any]:
     def factory(cls: Any, *args: Any, **kwargs: Any) -> Any:
         refuse_near_misses(kwargs, original, kwargs.get("dl_type") or DataLoader)
         options = take_options(kwargs)
-        with tokenizing_on_workers(resolve(options)):  # a wrong option shows before any slow work
+        resolved = resolve(options)  # a wrong option shows before any slow work
+        with tokenizing_on_workers(resolved), _good_item_first(resolved.skip_errors):
             return cls.from_dls(original(*args, **kwargs), **options)
 
     factory.__name__, factory.__qualname__, factory.__doc__ = name, f"Win{stock.__name__}.{name}", original.__doc__
@@ -79,11 +98,16 @@ class WinDataLoaders(TimesWorkers, PicklesAsStock, DataLoaders):
             loader.start_workers()
 
     def explain_workers(self) -> Explanation:
-        "Each loader's strategy and number of workers, and the reason."
-        return Explanation.of({name: loader.plan for name, loader in self._ours().items()})
+        "Each loader's strategy, the number of its workers, their state and memory, and the reason."
+        return Explanation.of_loaders(self._ours())
 
-    def _benchmark(self, strategies: list[str] | None, counts: list[int] | None, seconds: float) -> Timings:
-        return benchmark(self.train, strategies, counts, seconds)
+    @property
+    def skipped(self) -> list[SkippedItem]:
+        "The items that `skip_errors` has left out of any of the loaders."
+        return [item for loader in self._ours().values() for item in loader.skipped]
+
+    def _benchmark(self, strategies: list[str] | None, counts: list[int] | None, seconds: float, model: Any) -> Timings:
+        return benchmark(self.train, strategies, counts, seconds, model)
 
     def state_dict(self) -> dict[str, Any]:
         "Where each loader is. An epoch that was left unfinished only counts if no other loader has begun one since."

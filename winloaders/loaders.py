@@ -12,7 +12,9 @@ import types
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -22,10 +24,9 @@ from fastai.data.transforms import IntToFloatTensor, Normalize
 
 from .adapters.fastai_epoch import Load, as_stock, on_engine, order_sources, recorded
 from .adapters.fastai_job import LoaderJob
-from .adapters.image_options import time_options, warn_of_idle_options
+from .adapters.image_options import measured_suggestion, time_options, warn_of_idle_options
 from .adapters.patches import overrides
 from .adapters.resumable import ResumableLoader, carrying_state
-from .adapters.steps import time_steps
 from .adapters.stock import PicklesAsStock, stock_class
 from .analysis.objects import loaded_types
 from .engine import loading
@@ -34,8 +35,9 @@ from .engine.resume import EpochRecord, Sources
 from .engine.tasks import Cursor
 from .executors.processes import spawned_are_importing
 from .planning.options import Options, refuse_near_misses, resolve, shows_options, take_options
+from .stages import on_a_copy
 from .torch_loader import WinTorchDL, convert_torch
-from .tuning import Timings, on_a_copy, time_workers
+from .tuning import Timings, time_workers
 from .work.seeding import GLOBAL_GENERATORS, on_one_torch_thread, preserved
 
 # %% ../nbs/api/11_loaders.ipynb #a5712d2c
@@ -66,10 +68,13 @@ def _spare_cores(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
         plan = loader._planner.plan
         crowded = plan is not None and plan.num_workers >= torch.get_num_threads() and not spawned_are_importing()
         steps = getattr(loader.after_batch, "fs", None) if crowded else None
-        if steps and all(type(step) in (IntToFloatTensor, Normalize) for step in steps):
-            batch = on_one_torch_thread(next, batches, _END)
-        else:
-            batch = next(batches, _END)
+        try:
+            if steps and all(type(step) in (IntToFloatTensor, Normalize) for step in steps):
+                batch = on_one_torch_thread(next, batches, _END)
+            else:
+                batch = next(batches, _END)
+        except Exception as error:
+            raise loading.without_our_frames(error)  # noqa: B904
         if batch is _END:
             return
         yield batch
@@ -140,10 +145,14 @@ class _Iteration(ResumableLoader):
             planner.usage.plan = here or planner.plan
         if not here:
             load = partial(on_engine, planner, job, not _peeking() and loader.n != 1)  # `predict` loads one item
+        else:
+            loading.warn_if_nothing_skips(planner, here.reason)
         if _peeking() or self._counts_in_iter or not (record := planner.bookmark.record) or record.claimed:
-            return iter(load(iter(samps), Cursor()))
-        record.claimed = True
-        return recorded(loader, planner, record, samps, load, job.regroups or overrides(loader, "create_batches"))
+            batches = load(iter(samps), Cursor())
+        else:
+            record.claimed, own_cuts = True, job.regroups or overrides(loader, "create_batches")
+            batches = recorded(loader, planner, record, samps, load, own_cuts)
+        return loading.to_the_user(planner, batches, tells=not _peeking())
 
     def one_batch(self) -> Any:
         self._planner.bookmark.notice(self._sources())
@@ -156,7 +165,25 @@ class _Iteration(ResumableLoader):
             super()._one_pass()  # type: ignore[misc]
 
 # %% ../nbs/api/11_loaders.ipynb #b1993ded
-class EngineMixin(_Iteration, PicklesAsStock):
+class _Measuring:
+    "What `stages` and `tuning` ask of a fastai loader."
+
+    __slots__ = ()
+    _planner: Planner
+
+    def _first_group(self) -> list[Any]:
+        loader = _working_part(self)
+        loader.before_iter()
+        return list(islice(loader.get_idxs(), loader.bs or 1))
+
+    def _image_times(self, seconds: float) -> dict[str, float]:
+        return time_options(_working_part(self), seconds)
+
+    def _image_advice(self, times: dict[str, float] | None = None) -> str:
+        return measured_suggestion(_working_part(self), self._planner.options, times)
+
+
+class EngineMixin(_Iteration, _Measuring, PicklesAsStock):
     "Makes a fastai loader load through the engine."
 
     __slots__ = ()
@@ -174,8 +201,11 @@ class EngineMixin(_Iteration, PicklesAsStock):
         self._planner, self.fake_l = planner, _FakeLoader(self, like.pin_memory, 0, 0, False, like.pin_memory_device)
 
     def new(self, *args: Any, **kwargs: Any) -> Any:
-        "fastai's `new`. The result keeps our options, unless they are given."
-        options = resolve(take_options(kwargs), self._planner.options)
+        "fastai's `new`. The result keeps our options unless they are given, but on other data not `skip_errors`."
+        base = self._planner.options
+        if next(iter(args), kwargs.get("dataset")) is not None:  # as for a `test_dl`, whose every item is wanted
+            base = replace(base, skip_errors=0)
+        options = resolve(take_options(kwargs), base)
         made = super().new(*args, **kwargs)  # type: ignore[misc]
         if isinstance(made, EngineMixin):
             made._planner, vars(made)["timeout"] = Planner(options, self._planner), options.timeout
@@ -272,13 +302,14 @@ def convert(loader: Any, given: dict[str, Any], relative: Planner | None = None)
     return made
 
 
-def benchmark(loader: Any, strategies: list[str] | None, counts: list[int] | None, seconds: float) -> Timings:
+def benchmark(
+    loader: Any, strategies: list[str] | None, counts: list[int] | None, seconds: float, model: Any = None
+) -> Timings:
     "`benchmark_workers`, for any fastai or torch loader."
     if isinstance(made := convert(loader, {}), WinTorchDL):
-        return made.benchmark_workers(strategies, counts, seconds)
+        return made.benchmark_workers(strategies, counts, seconds, model)
     with on_a_copy(_working_part(made)) as guarded:
-        steps, images = partial(time_steps, _working_part(made)), partial(time_options, _working_part(made))
-        return time_workers(partial(convert, made), guarded, strategies, counts, seconds, steps, images)
+        return time_workers(made, partial(convert, made), guarded, strategies, counts, seconds, model)
 
 
 def view_of(loader: DataLoader, planner: Planner) -> Any:

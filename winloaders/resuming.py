@@ -161,6 +161,7 @@ class _Fit:
                 loader.load_state_dict(state)
             else:
                 loader._planner.bookmark.restore(state, loader._sources())
+                loader._planner.skips.load(state.get("skipped", []))
             loader._planner.bookmark.resumed = False  # the script makes every other call again, as it did before
         write_random(self._latest["random"])
         self._latest = None

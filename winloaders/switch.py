@@ -19,6 +19,7 @@ from .system.versions import importing_fastai, require
 
 # %% ../nbs/api/18_switch.ipynb #0970cafb
 def _add_our_methods(switch: Switch, cls: type, on_engine: str) -> None:
+    switch.set(cls, "skipped", property(lambda loader: call(on_engine, loader).skipped))
     switch.set(cls, "start_workers", lambda loader: call(on_engine, loader).start_workers())
     switch.set(cls, "explain_workers", lambda loader: call(on_engine, loader).explain_workers())
 

@@ -39,7 +39,27 @@ from .system.machine import Machine
 Item = TypeVar("Item", covariant=True)
 
 
-class WinTorchDL(ResumableLoader, TimesWorkers, PicklesAsStock, DataLoader[Item]):
+class _OnEngine(ResumableLoader):
+    "What the engine asks of a torch loader."
+
+    def _first_group(self: Any) -> Any:
+        return next(iter(self._as_job().groups(iter(self._index_sampler))))
+
+    def _as_job(self: Any) -> TorchJob:
+        return torch_job(self, self._planner)
+
+    def _sources(self: Any) -> Sources:
+        return order_sources(self)
+
+    def _shape(self: Any) -> dict[str, int | None]:
+        shape = {"batch size": getattr(self.batch_sampler, "batch_size", None)}
+        if isinstance(self.dataset, IterableDataset):
+            return {**shape, "number of workers": self.num_workers}
+        length = len(self.dataset) if isinstance(self.dataset, Sized) else None
+        return {**shape, "dataset length": length, "number of batches": self._as_job().length()}
+
+# %% ../nbs/api/10_torch_loader.ipynb #b273ee70
+class WinTorchDL(_OnEngine, TimesWorkers, PicklesAsStock, DataLoader[Item]):
     "A torch `DataLoader` that loads in parallel on every OS."
 
     _stock = DataLoader
@@ -50,10 +70,12 @@ class WinTorchDL(ResumableLoader, TimesWorkers, PicklesAsStock, DataLoader[Item]
     persistent_workers: Any = WorkerSetting()
 
     @shows_options(DataLoader.__init__, images=False)
-    def __init__(self, *args: Any, strategy: str = "auto", fallback: bool = True, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        names = "strategy", "fallback", "skip_errors", "idle_minutes"
+        chosen = {name: kwargs.pop(name, getattr(Options, name)) for name in names}
         given = inspect.signature(DataLoader.__init__).bind(None, *args, **kwargs).arguments
         count, stream = given.pop("num_workers", None), isinstance(given["dataset"], IterableDataset)
-        chosen = {"strategy": strategy, "fallback": fallback, "num_workers": count, "timeout": given.get("timeout", 0)}
+        chosen.update(num_workers=count, timeout=given.get("timeout", 0))
         if isinstance(count, Count):  # a framework is building a loader like another
             del chosen["num_workers"]
             chosen = {name: value for name, value in chosen.items() if value != getattr(Options, name)}
@@ -99,27 +121,15 @@ class WinTorchDL(ResumableLoader, TimesWorkers, PicklesAsStock, DataLoader[Item]
             raise TypeError(f"Expected a torch DataLoader, not a {type(dl).__name__}. For fastai's, use WinDL.from_dl.")
         return carrying_state(dl, convert_torch(dl, options))
 
-    def _benchmark(self, strategies: list[str] | None, counts: list[int] | None, seconds: float) -> Any:
-        from winloaders.tuning import on_a_copy, time_workers  # which imports pandas
+    def _benchmark(self, strategies: list[str] | None, counts: list[int] | None, seconds: float, model: Any) -> Any:
+        from winloaders.stages import on_a_copy  # which imports pandas
+        from winloaders.tuning import time_workers
 
         if isinstance(self.dataset, IterableDataset):  # more workers might only repeat its records
             counts = counts or [self.num_workers]
         copy = convert_torch(self, {})
         with on_a_copy(copy) as guarded:
-            return time_workers(partial(convert_torch, copy), guarded, strategies, counts, seconds)
-
-    def _as_job(self) -> TorchJob:
-        return torch_job(self, self._planner)
-
-    def _sources(self) -> Sources:
-        return order_sources(self)
-
-    def _shape(self) -> dict[str, int | None]:
-        shape = {"batch size": getattr(self.batch_sampler, "batch_size", None)}
-        if isinstance(self.dataset, IterableDataset):
-            return {**shape, "number of workers": self.num_workers}
-        length = len(self.dataset) if isinstance(self.dataset, Sized) else None
-        return {**shape, "dataset length": length, "number of batches": self._as_job().length()}
+            return time_workers(copy, partial(convert_torch, copy), guarded, strategies, counts, seconds, model)
 
     def _as_pickled(self) -> tuple[type, dict[str, Any]]:
         state = {name: value for name, value in _own_variables(self).items() if name != "_planner"}

@@ -11,19 +11,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from fastai.data.load import DataLoader, SkipItemException, _FakeLoader
+from fastai.torch_core import to_device
 from fastcore.foundation import L
 from fasttransform import Pipeline
 from plum import Function
 
 from .frameworks import framework_reducers
-from .patches import implementations, is_patch, overrides, users_patches
+from .patches import implementations, is_patch, name_of_step, overrides, users_patches
 from .stock import stock_class
 from .torch_job import in_memory
 from ..analysis.objects import loaded_types, set_variables, variables_of
 from ..analysis.user_code import is_users
 from ..planning.options import Options
 from ..system.store import Store
-from ..work.job import SKIPPED, Job, describe_item
+from ..work.job import SKIPPED, Job, source_in
 
 # %% ../../nbs/api/8_adapters/13_fastai_job.ipynb #f598143b
 _MAIN_ONLY = {"after_batch", "before_iter", "after_iter", "get_idxs", "shuffle_fn", "sample", "fake_l", "it"}
@@ -56,6 +57,17 @@ def _does_nothing(loader: DataLoader, name: str) -> bool:
     return not hook.fs if type(hook) is Pipeline else not overrides(loader, name)
 
 
+def _timed(pipeline: Any, value: Any, lap: Callable[[str], None]) -> Any:
+    if type(pipeline) is not Pipeline:
+        value = pipeline(value)
+        lap(name_of_step(pipeline))
+        return value
+    for step in pipeline.fs:
+        value = step(value, split_idx=pipeline.split_idx)
+        lap(name_of_step(step))
+    return value
+
+
 def _image_steps(loader: DataLoader, options: Options) -> tuple[Any, str]:
     "The `ImageSteps` that make the items of `loader`, or else why there are none."
     if "fastai.vision.core" not in sys.modules:  # and other users are spared its import
@@ -67,7 +79,27 @@ def _image_steps(loader: DataLoader, options: Options) -> tuple[Any, str]:
     return None if images.obstacle else images, images.obstacle
 
 # %% ../../nbs/api/8_adapters/13_fastai_job.ipynb #9a2c56e5
-class LoaderJob(Job):
+class _TimedJob(Job):
+    "The part of a `LoaderJob` that times its stages."
+
+    loader: Any
+    images: Any
+
+    def timed_item(self, index: Any, lap: Callable[[str], None]) -> Any:
+        if overrides(self.loader, "do_item"):
+            return super().timed_item(index, lap)
+        item = (self.images or self.loader).create_item(index)
+        lap("opening")
+        return self.images.after_item(item, lap) if self.images else _timed(self.loader.after_item, item, lap)
+
+    def timed_batch_steps(self, batch: Any, lap: Callable[[str], None]) -> Any:
+        if self.loader.device is not None:
+            batch = to_device(batch, self.loader.device)
+            lap("copying to the device")
+        return _timed(self.loader.after_batch, batch, lap)
+
+# %% ../../nbs/api/8_adapters/13_fastai_job.ipynb #3839ce83
+class LoaderJob(_TimedJob):
     "The work of a fastai loader."
 
     def __init__(self, loader: DataLoader, options: Options | None = None) -> None:
@@ -84,7 +116,8 @@ class LoaderJob(Job):
             and _does_nothing(loader, "after_item")
             and (type(loader.dataset) is L or in_memory(loader.dataset))
         )
-        self.in_memory = plain_items and self.plain_collation and not self.regroups
+        self.skips_errors = bool(options and options.skip_errors)
+        self.in_memory = plain_items and self.plain_collation and not (self.regroups or self.skips_errors)
         if isinstance(loader, loaded_types("fastai.tabular.core.TabDataLoader")):
             self.why_not_split = "A tabular batch is one slice of a table, cheaper to make than to move."
         elif overrides(loader, "create_batches"):
@@ -121,8 +154,8 @@ class LoaderJob(Job):
         chunks = self.loader.chunkify(items)
         return ([chunk] for chunk in chunks) if self.loader.prebatched or self.regroups else chunks
 
-    def describe(self, index: Any) -> str:
-        return describe_item(index, self.loader.dataset)
+    def source(self, index: Any) -> Any:
+        return source_in(self.loader.dataset, index)
 
     def overrides(self) -> dict[type, Callable[[Any], Any]]:
         return {**framework_reducers(), DataLoader: _reduce_loader}

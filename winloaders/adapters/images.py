@@ -27,7 +27,7 @@ from fasttransform import Pipeline, Transform
 from PIL import Image
 
 from .decoding import Pixels, Size, read, reduction_of
-from .patches import changed_in, implementations, is_stock, overrides
+from .patches import changed_in, implementations, is_stock, name_of_step, overrides
 from .resizing import KINDS, Photo, least_scale, photo
 from ..system.store import Store
 from ..work.thread_rng import own_generators
@@ -69,6 +69,14 @@ def _created_by(step: Any) -> Any:
     create = getattr(PILBase.create, "__func__", PILBase.create)
     kind = next((kind for kind in KINDS if found and all(each == MethodType(create, kind) for each in found)), None)
     return kind if kind and kind._open_args in ({"mode": "RGB"}, {"mode": "L"}) else None
+
+
+def _source_of(column: Any, index: Any) -> Any:
+    "What the last step of `column` is given."
+    source = L(column.items, use_list=None)[index]
+    for step in list(column.tfms.fs)[:-1]:
+        source = step(source, split_idx=column.tfms.split_idx)
+    return source
 
 
 def _has_own_code(step: Any) -> bool:
@@ -147,11 +155,15 @@ class ImageSteps:
             if not kind or "_after_item" in vars(column):
                 yield column[index], None
                 continue
-            source = L(column.items, use_list=None)[index]
-            for step in list(steps)[:-1]:
-                source = step(source, split_idx=column.tfms.split_idx)
+            source = _source_of(column, index)
             is_path = isinstance(source, str | Path)
             yield (source, kind) if is_path else (steps[-1](source, split_idx=column.tfms.split_idx), None)
+
+    def source_type(self) -> type:
+        "The type of what the first item's image is made from."
+        reader, _ = self.readers[0]
+        column = next(part for part in self.loader.dataset.tls if any(step is reader for step in part.tfms.fs))
+        return type(_source_of(column, 0))
 
     def header(self, index: Any) -> tuple[int, int]:
         "The reduction that `fast` gives an item's files, and the bytes that a store would take for them."
@@ -178,13 +190,15 @@ class ImageSteps:
             return part
         return photo(Pixels(part, part.size, part.info), type(part), self.fast)
 
-    def after_item(self, item: Any) -> Any:
+    def after_item(self, item: Any, lap: Callable[[str], None] | None = None) -> Any:
         if type(pipeline := self.loader.after_item) is not Pipeline:
             return pipeline(_each_part(_as_image, item))
         for step in pipeline.fs:
             if (role := self._role(step)) != "stands by":
                 item = _each_part({"resizes": self._as_photo, "converts": _as_tensor, "": _as_image}[role], item)
             item = step(item, split_idx=pipeline.split_idx)
+            if lap:
+                lap(name_of_step(step))
         return _each_part(_as_image, item)
 
 

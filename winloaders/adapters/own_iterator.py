@@ -18,7 +18,7 @@ from .torch_epoch import TorchBatches
 from .torch_job import LoaderIterator, TorchJob
 from ..analysis.digest import digest
 from ..engine.epoch import Epoch
-from ..engine.loading import load_through_errors, plan_without_engine
+from ..engine.loading import load_through_errors, plan_without_engine, warn_if_nothing_skips
 from ..engine.pinning import pinner
 from ..engine.planner import Planner
 from ..engine.usage import BYPASSED
@@ -67,8 +67,11 @@ def own_iterator(loader: DataLoader[Any], planner_of: Callable[[Any], Planner], 
         iterator = _WithoutWorkers(loader, planner, build)
         return iterator.own if id(loader) in _wrapped else iterator
     finally:
+        is_own = id(loader) not in _wrapped
         del _building[id(loader)]
         _wrapped.discard(id(loader))
+        if is_own:
+            warn_if_nothing_skips(planner, "The loader has an iterator of its own.")
 
 
 def _on_relay(loader: DataLoader[Any], planner: Planner, build: Any, count: int) -> Any:

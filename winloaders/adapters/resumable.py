@@ -72,6 +72,7 @@ class ResumableLoader(EngineLoader):
             if state["epoch"] and lightning_loop():
                 state["epoch"]["lenient"] = True
             self._planner.bookmark.load(state, self._sources())
+            self._planner.skips.load(state.get("skipped", []))
 
     def _gave_every_batch(self: Any) -> bool:
         "Has a loop taken the whole epoch, and gone without asking for more?"
@@ -86,6 +87,8 @@ class ResumableLoader(EngineLoader):
     def _state(self, over: bool = False, unused: int = 0) -> State:
         over = over or (not unused and self._gave_every_batch())
         state = {**self._planner.bookmark.save(self._sources(), over, unused), "shape": self._shape()}
+        if self._planner.skips.items:
+            state["skipped"] = self._planner.skips.save()
         if _lacks_a_stream(state) and not asked_by_accelerate():
             warn_of_difference(_NO_STATE)
         return state

@@ -16,7 +16,7 @@ from typing import Any
 from ..engine import loading
 from ..engine.planner import Planner
 from ..planning.options import Options
-from ..work.job import Job, describe_item
+from ..work.job import Job, source_in
 
 # %% ../../nbs/api/8_adapters/15_tokenize_job.ipynb #48020c2b
 _TEXTS_PER_TASK = 256
@@ -37,8 +37,8 @@ class _TokenizeJob(Job):
     def length(self) -> int:
         return -(-len(self.texts) // _TEXTS_PER_TASK)
 
-    def describe(self, index: int) -> str:
-        return describe_item(index, self.texts)
+    def source(self, index: int) -> Any:
+        return source_in(self.texts, index)
 
 
 def tokenizer_with(options: Options) -> Any:

@@ -19,7 +19,14 @@ from torch.utils.data import DataLoader, dataloader
 from .torch_job import LoaderIterator, StatefulJob, TorchJob, is_pipe, torch_job
 from ..analysis.objects import variables_of
 from ..engine.epoch import Epoch
-from ..engine.loading import load_through_errors, plan_without_engine, start_workers
+from winloaders.engine.loading import (
+    load_through_errors,
+    plan_without_engine,
+    start_workers,
+    to_the_user,
+    warn_if_nothing_skips,
+    without_our_frames,
+)
 from ..engine.pinning import pinner
 from ..engine.planner import Planner
 from ..engine.resume import EpochRecord, Reached, Sources
@@ -61,7 +68,7 @@ class TorchBatches(LoaderIterator):
 
     def __next__(self) -> Any:
         if type(batch := next(self._batches)) is Raised:
-            raise batch.take()
+            raise without_our_frames(batch.take())
         self._count += 1
         if self._promised is not None and self._count > self._promised:
             self._warn_of_length()
@@ -100,7 +107,7 @@ def _epoch(
     def reached(count: int) -> Reached:
         return Reached(count, 0, ahead.popleft() if ahead else None, turns.states, turns.next_slot)
 
-    yield from planner.bookmark.hand_out(record, batches, reached)
+    yield from to_the_user(planner, planner.bookmark.hand_out(record, batches, reached))
 
 
 def _noted(sampled: Iterator[Any], ahead: deque[Any]) -> Iterator[Any]:
@@ -132,13 +139,17 @@ def _batches(
     pin, here = pinner(loader.pin_memory), plan_without_engine(planner, job)
     if here:
         planner.usage.plan = here
+    if not job.skips_errors:
+        warn_if_nothing_skips(planner, "A stream can't go on after an error.")
+    elif here:
+        warn_if_nothing_skips(planner, here.reason)
     if not isinstance(job, StatefulJob):
         if here:
             return map(_look_up, repeat(job), job.groups(sampled), repeat(pin))
         seed = epoch_seed(turns.setup.seed)
         return load_through_errors(Epoch(planner, job, job.groups(sampled), seed, cursor=cursor, pin=pin))
     if here:
-        return fetch_here(job, TaskQueue(job, job.groups(sampled)), turns, pin)
+        return fetch_here(job, TaskQueue(job, job.groups(sampled)), turns, planner.skips, pin)
     return stateful_batches(Epoch(planner, job, job.groups(sampled), seed=0, pin=pin), turns)
 
 

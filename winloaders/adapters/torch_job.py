@@ -25,16 +25,19 @@ from torch.utils.data import (
     default_collate,
     default_convert,
 )
+from wrapt import FunctionWrapper
 
 from .frameworks import framework_reducers, is_persistent
 from .seeders import is_frameworks_seeder, made_for
 from ..analysis.objects import loaded_types, variables_of
 from ..engine.planner import Planner
 from ..engine.resume import stream_state, write_random
+from ..engine.skipping import not_alone
 from ..engine.stateful import Fetch, Fetched, Setup
 from ..errors import WorkerError
 from ..planning.causes import RUNS_A_LOADER, SHARING, Cause
-from ..work.job import Job, describe_item
+from ..work.job import Job, source_in
+from ..work.runner import may_skip
 from ..work.seeding import GLOBAL_GENERATORS, get_state
 
 # %% ../../nbs/api/8_adapters/05_torch_job.ipynb #a2e3d8f4
@@ -60,16 +63,17 @@ def _inner_epochs(dataset: Any) -> list[Any]:
     kinds = LoaderIterator, dataloader._BaseDataLoaderIter
     return [part for part in variables_of(_whole(dataset)).values() if issubclass(type(part), kinds)]
 
-
+# %% ../../nbs/api/8_adapters/05_torch_job.ipynb #1b3767dc
 class TorchJob(Job):
     "The work of a torch loader over an indexed dataset. With `__getitems__`, a batch's indices count as one item."
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], skips_errors: bool = False) -> None:
         self.dataset: Any = loader.dataset
+        self.skips_errors = skips_errors
         self.collate_fn, self.batched = loader.collate_fn, loader._auto_collation
-        self.at_once = self.batched and _fetches_batches(self.dataset)
+        self.at_once = self.batched and _fetches_batches(self.dataset) and not skips_errors
         self.plain_collation = self.collate_fn in (default_collate, default_convert) and not self.at_once
-        self.in_memory = self.plain_collation and in_memory(self.dataset)
+        self.in_memory = self.plain_collation and in_memory(self.dataset) and not skips_errors
         self.sample_size, self.prefetch = 2 if self.at_once else Job.sample_size, loader.prefetch_factor or Job.prefetch
         samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
         self.own_sampler = not all(_is_plain_sampler(sampler) for sampler in samplers)
@@ -100,8 +104,30 @@ class TorchJob(Job):
     def length(self) -> int | None:
         return self._length
 
-    def describe(self, index: Any) -> str:
-        return describe_item(index, self.dataset)
+    def source(self, index: Any) -> Any:
+        return source_in(self.dataset, index)
+
+    def timed_item(self, index: Any, lap: Callable[[str], None]) -> Any:
+        "For a copy of the job, since its transforms are wrapped meanwhile."
+
+        def timed(step: Any, instance: Any, arguments: Any, keywords: Any) -> Any:
+            lap("opening")
+            result = step(*arguments, **keywords)
+            lap(getattr(step, "__name__", type(step).__name__))
+            return result
+
+        variables, name = variables_of(_whole(self.dataset)), "transform"
+        if type(variables_of(variables.get(name)).get("transforms")) is list:  # a `Compose`
+            variables, name = variables_of(variables[name]), "transforms"
+        steps = variables.get(name)
+        if not steps:
+            return super().timed_item(index, lap)
+        try:
+            wrap = partial(FunctionWrapper, wrapper=timed)
+            variables[name] = list(map(wrap, steps)) if type(steps) is list else wrap(steps)
+            return super().timed_item(index, lap)
+        finally:
+            variables[name] = steps
 
     def put_into(self, loader: Any) -> None:
         vars(loader).update(dataset=self.dataset, collate_fn=self.collate_fn)
@@ -128,6 +154,17 @@ def in_memory(dataset: Any) -> bool:
 # %% ../../nbs/api/8_adapters/05_torch_job.ipynb #a626c1f8
 _NO_THREADS = Cause(SHARING, "Only processes have the get_worker_info() that splits a stream.", expected=True)
 _NO_INIT = Cause(SHARING, "worker_init_fn won't run, since it needs worker processes.")
+
+
+def _set_up_worker(dataset: Any, request: Fetch, base_seed: int) -> None:
+    random.seed(seed := base_seed + request.slot)
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(_utils.worker._generate_state(base_seed, request.slot))
+    info = _utils.worker.WorkerInfo(id=request.slot, num_workers=request.workers, seed=seed, dataset=dataset)
+    _utils.worker._worker_info = info
+    if is_pipe(dataset):
+        ranks, rank = dataloader._get_distributed_settings()
+        torch.utils.data.graph_settings.apply_sharding(dataset, request.workers * ranks, request.slot * ranks + rank)
 
 
 class WorkerGlobals:
@@ -158,8 +195,8 @@ class StatefulJob(TorchJob):
     _begun = _ended = False  # this epoch, and its stream
     _turns = 0
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        super().__init__(loader)
+    def __init__(self, loader: DataLoader[Any], skips_errors: bool = False) -> None:
+        super().__init__(loader, skips_errors)
         self.in_memory, self._drop_last = False, loader.drop_last
         self.worker_init_fn = loader.worker_init_fn
         self.needs_every_part = self.stream = isinstance(self.dataset, IterableDataset)
@@ -174,13 +211,24 @@ class StatefulJob(TorchJob):
     def make_item(self, index: Any) -> Any:
         return next(self._iterator) if self.stream else super().make_item(index)
 
-    def _next_batch(self, indices: Sequence[Any]) -> Any:
-        items = [] if self._ended else list(map(self.make_item, indices))  # `map` ends at a `StopIteration`
-        short = len(items) < len(indices)
-        self._ended = short and self.stream
-        if short and (self._drop_last or not (items and self.stream)):
+    def _next_batch(self, indices: Sequence[Any]) -> Fetched:
+        items, failed = [], {}
+        for place, index in enumerate([] if self._ended else indices):
+            try:
+                items.append(self.make_item(index))
+            except StopIteration:
+                self._ended = self.stream
+                if self._drop_last or not self.stream:
+                    raise
+                break
+            except Exception as error:
+                if not may_skip(self, error):
+                    raise
+                failed[place] = error
+        if not (items or failed):
             raise StopIteration
-        return self.make_batch(items)
+        batch = self.make_batch(not_alone(items) if failed else items) if items else None
+        return Fetched(batch, collated=bool(items), failed=failed)
 
     def fetch(self, request: Fetch, attempt: Callable[[Any], Any] = lambda make: make()) -> Fetched:
         if request.turn != self._turns:
@@ -193,7 +241,8 @@ class StatefulJob(TorchJob):
             try:
                 if request.setup:
                     self._begin(request, request.setup)
-                made = Fetched(attempt(partial(self._next_batch, request.indices)), True, was_set_up=new)
+                made: Fetched = attempt(partial(self._next_batch, request.indices))
+                made.was_set_up = new
             except StopIteration:
                 return Fetched(None, False, stopped=True, was_set_up=new)
         more = {"random": self._globals.random} if request.workers else {}
@@ -209,7 +258,10 @@ class StatefulJob(TorchJob):
                 self.dataset, torch.Generator().manual_seed(setup.shared_seed)
             )
         if request.workers and not self._is_set_up:
-            self._set_up_worker(request, setup.seed)
+            _set_up_worker(self.dataset, request, setup.seed)
+            if self.worker_init_fn:
+                self.worker_init_fn(request.slot)
+            self._is_set_up = True
         elif not request.workers and is_pipe(self.dataset):
             torch.utils.data.graph_settings.apply_sharding(self.dataset, *dataloader._get_distributed_settings())
         state = pickle.loads(setup.state) if setup.state else {}
@@ -221,21 +273,6 @@ class StatefulJob(TorchJob):
             self._iterator.load_state_dict(state["iterator"])
         write_random(state.get("random", ()) if request.workers else ())
         self._begun, self._ended = True, state.get("ended", False)
-
-    def _set_up_worker(self, request: Fetch, base_seed: int) -> None:
-        random.seed(seed := base_seed + request.slot)
-        torch.default_generator.manual_seed(seed)
-        np.random.seed(_utils.worker._generate_state(base_seed, request.slot))
-        info = _utils.worker.WorkerInfo(id=request.slot, num_workers=request.workers, seed=seed, dataset=self.dataset)
-        _utils.worker._worker_info = info
-        if is_pipe(self.dataset):
-            ranks, rank = dataloader._get_distributed_settings()
-            torch.utils.data.graph_settings.apply_sharding(
-                self.dataset, request.workers * ranks, request.slot * ranks + rank
-            )
-        if self.worker_init_fn:
-            self.worker_init_fn(request.slot)
-        self._is_set_up = True
 
     def make_batch(self, items: list[Any]) -> Any:
         info = _utils.worker._worker_info
@@ -258,7 +295,8 @@ def _sets_workers_up(loader: DataLoader[Any], planner: Planner) -> bool:
 def torch_job(loader: DataLoader[Any], planner: Planner) -> TorchJob:
     "The job of any torch loader."
     if not isinstance(loader.dataset, IterableDataset):
-        return StatefulJob(loader) if _sets_workers_up(loader, planner) else TorchJob(loader)
+        kind = StatefulJob if _sets_workers_up(loader, planner) else TorchJob
+        return kind(loader, skips_errors=bool(planner.options.skip_errors))
     job = StatefulJob(loader)
     if planner.options.num_workers is None:
         job.why_not_split = (

@@ -19,10 +19,9 @@ from pathlib import Path, PurePath
 from types import CodeType, FrameType
 from typing import Any
 
-from wrapt import FunctionWrapper
-
 from .user_code import is_users_module
 from ..system.store import FileVersion, file_version, wait_until_settled
+from ..system.wrapping import Wrapped
 
 # %% ../../nbs/api/4_analysis/11_observing.ipynb #6b38fcd8
 Files = dict[tuple[str, bool], FileVersion | str | None]  # by the path, and whether it was only looked for
@@ -134,32 +133,7 @@ _LOOKING = [
 ]
 
 
-class _Wrappers:
-    "Keeps `_LOOKING` wrapped for as long as some thread observes."
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.RLock(), 0
-        self._originals: list[Any] = []
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                self._originals = [getattr(owner, name) for owner, name in _LOOKING]
-                for (owner, name), original in zip(_LOOKING, self._originals):
-                    setattr(owner, name, FunctionWrapper(original, _look_for))
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                for (owner, name), original in zip(_LOOKING, self._originals):
-                    setattr(owner, name, original)
-
-
-_wrappers = _Wrappers()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_wrappers, "_lock", threading.RLock()))
+_wrappers = Wrapped(_LOOKING, _look_for)
 
 
 @contextmanager

@@ -27,6 +27,7 @@ class Usage:
     name: str = ""  # only while there is a journal
     reached_engine: bool = False
     workers_delivered: bool = False
+    waited: float = 0  # the seconds that its batches took to come
 
     def begin(self, loader: Any) -> None:
         "An epoch of `loader` has come to the engine."

@@ -31,6 +31,7 @@ from ..system.channel import Channel
 from ..system.shared_memory import Block
 from ..system.store import times
 from ..system.watchdog import Status, die_of
+from ..work.breakpoints import passing_breakpoints
 from ..work.job import Job
 from ..work.runner import EpochSettings, Runner
 
@@ -204,7 +205,8 @@ def serve(channel: Channel, status: Status, inherited: Inherited | None = None) 
     try:
         torch.set_num_threads(1)  # first of all: a forked child hangs in its parent's thread pool
         gc.freeze()
-        _Server(channel, status, inherited).serve()
+        with passing_breakpoints():
+            _Server(channel, status, inherited).serve()
     except (EOFError, ConnectionError):
         os._exit(0)
     except BaseException as error:

@@ -164,11 +164,20 @@ class Session:
             self.pool.changed.notify_all()
 
 # %% ../../nbs/api/6_executors/4_pool.ipynb #d0ea173e
-IDLE_SECONDS = 300.0  # after which a worker leaves; the next epoch starts another
+IDLE_SECONDS = 300.0  # for which a worker stays at least, in an epoch that has paused
 REST_SECONDS = 2.0  # after which it gives back the memory of a large batch
 GIVE_WAY_SECONDS = 15.0  # after which a starting worker takes its share of a busy machine
 
 # %% ../../nbs/api/6_executors/4_pool.ipynb #4b9bcec6
+def _patience(pool: "Pool", since: float, rested: bool = True) -> float:
+    "The seconds for which a worker that has been idle `since` then waits before it looks again."
+    most = max(pool.idle_seconds, IDLE_SECONDS) if pool.sessions else pool.idle_seconds
+    left = since + most - time.monotonic()
+    if pool.has_state():
+        left = max(left, REST_SECONDS)
+    return max(0, min(left, 3600 if rested else REST_SECONDS))
+
+# %% ../../nbs/api/6_executors/4_pool.ipynb #2cba662f
 class WorkerOwner:
     "The thread that owns one worker."
 
@@ -212,15 +221,17 @@ class WorkerOwner:
                     session.events.put(None)
 
     def _step(self) -> bool:
-        with self.pool.changed:
-            step = self.pool.changed.wait_for(self._next_step, min(REST_SECONDS, IDLE_SECONDS))
-        if not step:
-            self.worker.rest()
-        while not step:
+        began, rested = time.monotonic(), False
+        while True:
             with self.pool.changed:
-                step = self.pool.changed.wait_for(self._next_step, IDLE_SECONDS)
-                self.leaving |= not (step or self.pool.has_state())
-        if self.leaving:
+                step = self.pool.changed.wait_for(self._next_step, _patience(self.pool, began, rested))
+                self.leaving |= not (step or _patience(self.pool, began))
+            if step or self.leaving:
+                break
+            if not rested:
+                self.worker.rest()
+                rested = True
+        if self.leaving or not step:
             return False
         step()
         return True
@@ -281,6 +292,7 @@ class Pool:
         self.sessions: list[Session] = []
         self.owners: dict[int, WorkerOwner] = {}
         self.failed_starts: dict[int, int] = {}  # in a row, by slot
+        self.idle_seconds = IDLE_SECONDS  # after which a worker leaves, by the latest session's options
         self.untold = ""  # why a worker couldn't start
         self.persistent: weakref.WeakSet[object] = weakref.WeakSet()  # a key of each loader whose workers keep state
         self._departing: list[WorkerOwner] = []

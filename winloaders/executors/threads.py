@@ -29,6 +29,7 @@ from ..planning.verdicts import Accept, Demote, Recheck, Verdict
 from ..snapshot.for_threads import Copies
 from ..system.frames import thread_frames
 from ..system.interrupts import uninterrupted
+from ..work.breakpoints import passing_breakpoints
 from ..work.devices import FOR_ONE_THREAD, KeepOffDevice, WrongThread, one_thread_only
 from ..work.job import Job
 from ..work.runner import EpochSettings, Progress, Runner, sharing_lock
@@ -76,6 +77,7 @@ class ThreadWorker(Worker):
         restore.start()
         restore.join()
         self._resources.enter_context(own_generators())
+        self._resources.enter_context(passing_breakpoints())
         self._resources.enter_context(KeepOffDevice() if FOR_ONE_THREAD else nullcontext())
 
     def load(self, session: Session) -> Failure | None:

@@ -7,7 +7,6 @@ __all__ = ['STRATEGIES', 'IMAGE_OPTIONS', 'Function', 'Options', 'resolve', 'ref
 
 # %% ../../nbs/api/2_planning/1_options.ipynb #a27a58db
 import inspect
-import math
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
@@ -30,17 +29,23 @@ class Options:
     timeout: float = 0  # Seconds to wait for one batch; `0` waits, and reports a stall
     fast_images: bool = False  # Decode and resize photos with less work, for nearly the same pixels
     cache_images: bool | str = False  # Keep decoded images on disk: `True`, or a folder
+    skip_errors: int = 0  # Leave out up to this many items that raise
+    idle_minutes: float = 60  # Spawned workers stop after this long without work
 
     def __post_init__(self) -> None:
         count, timeout = self.num_workers, self.timeout
         if self.strategy not in STRATEGIES:
             raise _invalid("strategy", self.strategy)
-        if count is not None and (isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 0):
+        if count is not None and not _is_amount(count, Integral):
             raise _invalid("num_workers", count)
         if not isinstance(self.fallback, bool):
             raise _invalid("fallback", self.fallback)
-        if isinstance(timeout, bool) or not isinstance(timeout, Real) or not 0 <= float(timeout) <= math.inf:
+        if not _is_amount(timeout, Real):
             raise _invalid("timeout", timeout)
+        if not _is_amount(self.skip_errors, Integral):
+            raise _invalid("skip_errors", self.skip_errors)
+        if not _is_amount(self.idle_minutes, Real):
+            raise _invalid("idle_minutes", self.idle_minutes)
         if not isinstance(self.fast_images, bool):
             raise _invalid("fast_images", self.fast_images)
         if not isinstance(folder := self.cache_images, bool):
@@ -54,6 +59,10 @@ class Options:
         return self.num_workers == 0 or self.strategy == "serial"
 
 
+def _is_amount(value: Any, kind: Any) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool) and value >= 0
+
+
 def _invalid(name: str, value: object, source: str = "") -> ValueError:
     valid = {
         "strategy": "one of " + ", ".join(map(repr, STRATEGIES)),
@@ -62,6 +71,8 @@ def _invalid(name: str, value: object, source: str = "") -> ValueError:
         "timeout": "0 (no limit) or a positive number of seconds",
         "fast_images": "True or False",
         "cache_images": "True, False or a folder",
+        "skip_errors": "the most items to leave out, such as 10",
+        "idle_minutes": "a number of minutes, or math.inf",
     }
     return ValueError(f"{source or name}={value!r} is not valid. Use {valid[name]}.")
 

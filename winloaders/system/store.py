@@ -106,7 +106,7 @@ def _reserve(folder: Path, units: int, limit: float) -> bool:
         ledger.write(bytes(units))
         return True
 
-
+# %% ../../nbs/api/1_system/12_store.ipynb #69b0b1a2
 def _write(path: str, parts: list[Any]) -> None:
     "Whole, or not at all."
     draft = f"{path.removesuffix('.entry')}.{os.getpid()}_{threading.get_ident()}.part"
@@ -143,6 +143,16 @@ def _mark_as_used(path: str, found: os.stat_result) -> None:
     if found.st_mtime < times.run:
         with suppress(OSError):
             os.utime(path)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    for inner in folder.glob("[0-9a-f][0-9a-f]"):
+        with suppress(OSError):
+            inner.rmdir()
+    with suppress(OSError):
+        if os.listdir(folder) == ["generation"]:
+            (folder / "generation").unlink()
+        folder.rmdir()
 
 
 def _disk_has_room(folder: Path, size: int) -> bool:
@@ -233,13 +243,7 @@ class Store:
             with suppress(OSError):  # on Windows, one that is being read
                 file.unlink()
         for folder in [*own.glob("of-*"), own]:
-            with suppress(OSError):
-                for inner in folder.glob("[0-9a-f][0-9a-f]"):
-                    with suppress(OSError):
-                        inner.rmdir()
-                if os.listdir(folder) == ["generation"]:
-                    (folder / "generation").unlink()
-                folder.rmdir()
+            _remove_if_empty(folder)
 
     def _prepare(self) -> bool:
         try:
