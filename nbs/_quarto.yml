@@ -20,18 +20,24 @@ website:
     collapse-level: 1
     contents:
       - index.ipynb
-      - 01_moving.ipynb
-      - 01b_running.ipynb
-      - 02_strategies.ipynb
-      - 02b_checking.ipynb
-      - 03_registration.ipynb
-      - 04_reproducibility.ipynb
-      - 05_torch.ipynb
-      - 05b_frameworks.ipynb
-      - 05c_images.ipynb
-      - 06_speed.ipynb
-      - 07_troubleshooting.ipynb
-      - 08_contributing.ipynb
+      - section: How to
+        contents:
+          - 01_moving.ipynb
+          - 02_running.ipynb
+          - 03_broken.ipynb
+          - 04_slow.ipynb
+          - 05_caching.ipynb
+          - 06_resuming.ipynb
+          - 07_torch.ipynb
+          - 07b_troubleshooting.ipynb
+      - section: Reference
+        contents:
+          - 10_reference.ipynb
+          - 11_checking.ipynb
+          - 12_workers.ipynb
+          - 13_libraries.ipynb
+          - 14_speed.ipynb
+          - 08_contributing.ipynb
       - section: Internals
         contents:
           - api/00_errors.ipynb

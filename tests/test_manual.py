@@ -16,14 +16,15 @@ def code_cells(notebook):
 @pytest.mark.parametrize(
     "page, shown",
     [
-        ("index", "data_wait"),
+        ("index", "image/png"),
+        ("index", "accuracy"),
         ("index", "first choice on"),
-        ("02_strategies", "WorkerFallbackWarning: loading with 2 threads"),
-        ("02b_checking", "writes to dataset.size"),
-        ("06_speed", "With the image options"),
-        ("06_speed", "12 megapixels"),
-        ("06_speed", "image/png"),
-        ("07_troubleshooting", "Loading works."),
+        ("03_broken", "were left out: 1"),
+        ("04_slow", "The largest stage is"),
+        ("04_slow", "With the image options"),
+        ("07b_troubleshooting", "Loading works."),
+        ("11_checking", "writes to dataset.size"),
+        ("14_speed", "12 megapixels"),
     ],
 )
 def test_the_manual_shows_its_outputs(page, shown):
@@ -41,3 +42,12 @@ def test_the_manual_has_short_lines_and_no_path_of_a_machine():
 def test_no_cell_is_over_100_lines():
     long = [page.name for page in NOTEBOOKS.rglob("*.ipynb") for cell in code_cells(page) if len(cell["source"]) > 100]
     assert long == []
+
+
+def test_every_link_leads_to_a_page():
+    pages = {page.parent / (re.sub(r"^\d+b?_", "", page.stem) + ".html") for page in NOTEBOOKS.rglob("*.ipynb")}
+    for page in NOTEBOOKS.rglob("*.ipynb"):
+        for link in re.findall(r"\]\(([\w./]+\.html)", page.read_text(encoding="utf-8")):
+            assert (page.parent / link).resolve() in pages, (page.name, link)
+    for link in re.findall(r"\]\((nbs/[^)#]+)", (ROOT / "README.md").read_text(encoding="utf-8")):
+        assert (ROOT / link).exists(), link

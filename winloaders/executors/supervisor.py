@@ -16,7 +16,7 @@ from typing import Any
 
 from ..errors import WorkerError
 from .messages import Used
-from .pool import GIVE_WAY_SECONDS, Answered, Executor, Lost, Session, WorkerOwner
+from .pool import GIVE_WAY_SECONDS, Answered, Executor, Lost, Session, WorkerOwner, may_take
 from .recovery import HangWatch, Recovery, describe_request
 from ..planning.causes import Cause
 from ..planning.verdicts import Demote, Recheck, Verdict
@@ -158,7 +158,7 @@ class Supervisor(_Answers):
                 owner.worker.hurry()
 
     def _can_take(self, request: Any) -> bool:
-        owners = [owner for owner in self.session.owners() if owner.may_take(request, self.session)]
+        owners = [owner for owner in self.session.owners() if may_take(owner.slot, request, self.session)]
         return any(owner.loaded.get(self.session) or owner.request is not None for owner in owners)
 
     def _owner_with(self, request: Any) -> WorkerOwner | None:
