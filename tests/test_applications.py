@@ -203,6 +203,8 @@ def test_every_factory_shows_fastais_signature_and_our_options(stock):
         ours = inspect.signature(getattr(getattr(winloaders, f"Win{stock.__name__}"), name)).parameters
         assert ours.keys() == {
             *inspect.signature(getattr(stock, name)).parameters,
+            "skip_errors",
+            "idle_minutes",
             "strategy",
             "num_workers",
             "fallback",

@@ -249,7 +249,7 @@ def load_library(folder, allowed, main):
 @pytest.mark.core
 def test_idle_workers_leave_and_come_back(monkeypatch, witness):
     monkeypatch.setattr(pool, "IDLE_SECONDS", 0.5)
-    dl = loader(witness, "spawn", num_workers=1)
+    dl = loader(witness, "spawn", num_workers=1, idle_minutes=0.01)
     batches = iter(dl)
     seen = [next(batches) for _ in range(6)]
     [worker] = witness.confirm("spawn")

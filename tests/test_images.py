@@ -372,7 +372,9 @@ def test_the_stats_callback_names_the_option_that_would_help(size, given, advise
     )
     with learn.no_bar():
         learn.fit(1)
-    assert f"Pass {advised}_images=True" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    resizing = "Resize." in said and not given  # which the cache doesn't shorten
+    assert f"Pass {'fast' if resizing else advised}_images=True" in said
 
 
 def test_benchmark_workers_times_the_options_and_leaves_no_cache(files, capsys):

@@ -271,7 +271,7 @@ def test_an_export_has_no_trace_of_it(tmp_path):
         assert load_learner(tmp_path / "export.pkl").model
 
 
-@pytest.mark.program
+@pytest.mark.slow
 def test_real_kills(photos):
     result = run_python(ROOT / "benchmarks/kills.py", photos, "--models", "photos", "--kills", 1, "--items", 48)
     assert "photos: the same weights and table after 1 kills" in result.stdout

@@ -101,7 +101,8 @@ def test_a_program_runs_as_under_python(command, tmp_path):
 @pytest.mark.program
 def test_ctrl_c_ends_it_as_under_python(tmp_path):
     (tmp_path / "train.py").write_text(
-        "import time, torch\n"
+        "import signal, time, torch\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job ignores it
         "loader = torch.utils.data.DataLoader(range(10**4), collate_fn=lambda _: time.sleep(0.01))\n"
         "for number, batch in enumerate(loader):\n"
         "    if number == 40:\n"

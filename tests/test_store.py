@@ -108,7 +108,7 @@ def test_a_full_store_keeps_what_this_run_uses(monkeypatch):
 
     for entry in entries:  # by hand, so the ledger still has them
         entry.unlink()
-    os.utime(store.folder / "full", (0, 0))
+    os.utime(store.folder / "ledger", (0, 0))
     assert store.put("more", 1, bytes(10**6))
 
 

@@ -39,7 +39,7 @@ def counting(**options):
 @pytest.mark.core
 def test_persistent_workers_keep_their_state_until_the_dataset_changes(monkeypatch):
     monkeypatch.setattr(pool, "IDLE_SECONDS", 0.01)
-    loader = counting(persistent_workers=True)
+    loader = counting(persistent_workers=True, idle_minutes=0)
     loader.start_workers()
     assert [list(loader) for _ in range(3)] == [[11, 11], [21, 21], [31, 31]]
     monkeypatch.undo()

@@ -35,6 +35,7 @@ from .work.thread_rng import own_generators
 FIRST_HITS = 2  # that each process computes again in each epoch
 RECHECK = 1000  # and after those, one in so many
 PAUSE_SECONDS = 10
+_STALE = "{} is @cached, but no longer gives what was stored, so its results are computed again."
 
 
 @dataclass
@@ -46,6 +47,7 @@ class _Tally:
     since: float = 0  # when that began
     latest: float = 0  # the end of the latest call
     trusted: set[float] = field(default_factory=set)  # the epochs of which an entry has passed
+    generations: list[object] = field(default_factory=list)  # of the function's entries, that this process has seen
     misses: int = 0
     unstable: int = 0  # calls in a row that changed their own identity
     keying: float = 0  # seconds, in the misses
@@ -66,6 +68,13 @@ class _Tally:
     def note_pass(self, epoch: float) -> None:
         self.trusted.add(epoch)
         self.passed += epoch < self.since
+
+    def notice(self, generation: object, name: str) -> None:
+        "Whichever process has found the entries stale, the main one says so."
+        if generation not in self.generations:
+            self.generations.append(generation)
+            if len(self.generations) > 1 and generation and WORKER_VARIABLE not in os.environ:
+                warn(_STALE.format(name))
 
     def warn(self, text: str) -> None:
         "The main process makes items too, and speaks for the workers."
@@ -178,6 +187,7 @@ class _CachedCall:
             entry = None
         if entry is None:
             return self._make()
+        self._tally.notice(entry.generation, self._name)
         found = entry.read()
         if not found:
             tally.keying += time.thread_time() - began
@@ -199,25 +209,25 @@ class _CachedCall:
             return _compute(self._make, entry.identity, self._name, repeats=1 if tally.computing else 8)
         except _Draws as error:
             entry.store.renew()  # earlier calls may have agreed by chance
+            tally.generations.append(entry.store.generation())
             raise ValueError(str(error)) from None
         finally:
             tally.computing += time.perf_counter() - began
 
     def _replace(self, entry: _Entry, result: Any, observed: Observed) -> Any:
         "The stored result is stale, and so may all the others be."
-        is_news = entry.store.generation() == entry.generation  # or else another process has found that
-        if is_news:
+        if entry.store.generation() == entry.generation:  # or else another process has found that
             entry.store.renew()
         entry.generation = entry.store.generation()
         if not nearly_equal(result, self._computed(entry)[0]):
             self._tally.off = True
             self._not_cached("it gives another result each time", "Cache only the part that doesn't.")
             return result
-        text = f"{self._name} is @cached, but no longer gives what was stored, so its results are computed again."
         if self._tally.hits > self._tally.passed:
-            warn_of_difference(f"{text}\n  Earlier ones in this epoch may be stale. Pass what it depends on to it.")
-        elif is_news:
-            warn(text)
+            self._tally.generations.append(entry.generation)
+            earlier = "Earlier ones in this epoch may be stale. Pass it what it depends on, as an argument."
+            warn_of_difference(f"{_STALE.format(self._name)}\n  {earlier}")
+        self._tally.notice(entry.generation, self._name)
         self._tally.hits = self._tally.passed
         return self._keep(entry, result, observed)
 

@@ -26,14 +26,24 @@ from .adapters.stock import PicklesAsStock
 from .dataloaders import WinDataLoaders
 from .engine.loading import EngineLoader, Explanation, TimesWorkers
 from .engine.planner import Planner
+from .executors.processes import spawned_are_importing
 from .loaders import convert, planner_for, view_of
 from .planning.causes import PROCESSES
 from .planning.options import resolve, shows_options
 from .planning.plan import WorkerPlan
-from .stages import BATCH_STEPS, MODEL, Stages, advice, on_a_copy, plot_shares, shares_text, time_stages
+from winloaders.stages import (
+    BATCH_STEPS,
+    MODEL,
+    Stages,
+    advice,
+    no_option,
+    on_a_copy,
+    plot_shares,
+    shares_text,
+    time_stages,
+)
 from .torch_loader import torch_planner, with_planner
 from .tuning import Timings
-from .work.seeding import on_one_torch_thread
 
 # %% ../nbs/api/14_callbacks.ipynb #f5947df5
 class PicklesAsPlain(PicklesAsStock, Callback):
@@ -145,6 +155,7 @@ class LoaderStatsCallback(PicklesAsPlain):
         if self._stages is None:
             self._stages, self._image_advice = _measure(ours if isinstance(ours, DataLoader) else loader)
         self._plan = ours.plan if ours is not None else _stock_plan(loader)
+        self._unserved = ours is not None and ours.plan._traits.outlives_epoch and spawned_are_importing()
         if isinstance(ours, DataLoader):
             waited = min(self._between, ours._planner.usage.waited)
         else:
@@ -172,7 +183,10 @@ class LoaderStatsCallback(PicklesAsPlain):
         if largest in spent and waited > WAITING_SHARE:
             print(f"But the model waited for data {100 * waited:.0f} % of the time, most for {slowest}.", end=" ")
             largest = slowest
-        print(advise(largest))
+        if self._unserved and largest not in spent:
+            print("The fit ended before the workers had started. The next one will have them.")
+        else:
+            print(advise(largest))
 
     def plot_stages(self, **keywords: Any) -> Any:
         "A bar for each stage's share of the latest fit's training time."
@@ -192,7 +206,7 @@ def _stock_plan(loader: Any) -> WorkerPlan | None:
     return WorkerPlan(min(PROCESSES), count, "") if count else None
 
 
-def _measure(loader: Any) -> tuple[Stages, Callable[[], str]]:
+def _measure(loader: Any) -> tuple[Stages, Callable[[str], str]]:
     "The stages of one batch, and a function that gives the image option that would help."
     plan = loader.plan if hasattr(type(loader), "plan") else _stock_plan(loader)
     try:
@@ -200,12 +214,12 @@ def _measure(loader: Any) -> tuple[Stages, Callable[[], str]]:
         with on_a_copy(copy):
             stages = time_stages(copy, 0.3, travels=bool(plan and plan._traits.results_travel))
     except Exception:  # such as a pipeline that can't be copied. The fit's own figures remain
-        return Stages(), str
+        return Stages(), no_option
     stages.batch = None
 
-    def image_advice() -> str:
+    def image_advice(stage: str) -> str:
         with suppress(Exception), on_a_copy(copy := convert(loader, {})):
-            return on_one_torch_thread(copy._image_advice)
+            return copy._image_advice(stage)
         return ""
 
     return stages, image_advice

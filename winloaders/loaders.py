@@ -24,7 +24,7 @@ from fastai.data.transforms import IntToFloatTensor, Normalize
 
 from .adapters.fastai_epoch import Load, as_stock, on_engine, order_sources, recorded
 from .adapters.fastai_job import LoaderJob
-from .adapters.image_options import measured_suggestion, time_options, warn_of_idle_options
+from .adapters.image_options import suggestion, time_options, warn_of_idle_options
 from .adapters.patches import overrides
 from .adapters.resumable import ResumableLoader, carrying_state
 from .adapters.stock import PicklesAsStock, stock_class
@@ -179,8 +179,9 @@ class _Measuring:
     def _image_times(self, seconds: float) -> dict[str, float]:
         return time_options(_working_part(self), seconds)
 
-    def _image_advice(self, times: dict[str, float] | None = None) -> str:
-        return measured_suggestion(_working_part(self), self._planner.options, times)
+    def _image_advice(self, stage: str) -> str:
+        options = self._planner.options
+        return suggestion(LoaderJob(_working_part(self), options), options, stage)
 
 
 class EngineMixin(_Iteration, _Measuring, PicklesAsStock):

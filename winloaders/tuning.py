@@ -11,7 +11,6 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -25,6 +24,7 @@ from winloaders.stages import (
     MODEL,
     Guard,
     advice,
+    no_option,
     plot_shares,
     shares_text,
     size_of,
@@ -127,6 +127,6 @@ def _add_stages(table: Timings, loader: Any, plan: WorkerPlan, seconds: float, m
     table.shares = felt / felt.sum()
     if len(felt):
         largest = str(felt.index[0])
-        image_option = partial(loader._image_advice, dict(table.images)) if len(table.images) else str
+        image_option = getattr(loader, "_image_advice", no_option)
         print(f"With that, the time goes on: {shares_text(table.shares)}.")
         print(f"The largest stage is {largest}. {advice(largest, stages, plan, image_option)}")

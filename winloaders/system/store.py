@@ -71,17 +71,20 @@ def _units(size: int) -> int:
     return -(-size // _UNIT)
 
 
-def _evict(folder: Path, most: float) -> int:
-    "Drop unused entries until `most` units are left, or none is unused. Returns the units that are left."
-    files = sorted(_files_in(folder), key=lambda pair: pair[1].st_mtime)
-    used = sum(_units(found.st_size) for _, found in files)
-    for file, found in files:
-        if used <= most or found.st_mtime >= times.run:
+def _units_on_disk(folder: Path) -> int:
+    return sum(_units(found.st_size) for _, found in _files_in(folder))
+
+
+def _evict(folder: Path, wanted: float) -> int:
+    "Drop the entries that have gone longest unused, for up to `wanted` units. Returns the units that were freed."
+    freed = 0
+    for file, found in sorted(_files_in(folder), key=lambda pair: pair[1].st_mtime):
+        if freed >= wanted or found.st_mtime >= times.run:
             break
         with suppress(OSError):  # on Windows, one that is being read
             file.unlink()
-            used -= _units(found.st_size)
-    return used
+            freed += _units(found.st_size)
+    return freed
 
 
 def _was_found_full(folder: Path) -> bool:
@@ -95,10 +98,13 @@ def _reserve(folder: Path, units: int, limit: float) -> bool:
     room = limit / _UNIT - units
     with file_lock(f"{folder}/lock"), open(f"{folder}/ledger", "ab", buffering=0) as ledger:
         used = ledger.tell()
-        if not used:
-            used = ledger.truncate(_evict(folder, math.inf))
+        is_quiet = time.time() - os.fstat(ledger.fileno()).st_mtime > _RECOUNT_SECONDS
+        if not used or (used > room and is_quiet):  # failed writes and deleted files are still in it
+            used = ledger.truncate(_units_on_disk(folder))
+            os.utime(ledger.name)
         if used > room and not _was_found_full(folder):
-            used = ledger.truncate(_evict(folder, 0.9 * room if room >= 0 else math.inf))
+            freed = _evict(folder, used - 0.9 * room) if room >= 0 else 0
+            used = ledger.truncate(max(0, used - freed))
             if used > room:
                 (folder / "full").write_bytes(b".")
         if used > room:
