@@ -115,6 +115,7 @@ def test_each_edit_is_seen(name, capsys):
     check([[name]], capsys)
 
 
+@pytest.mark.core  # bytecode differs between Pythons
 @settings(max_examples=15)
 @given(edits=st.lists(st.sets(st.sampled_from(NAMES), min_size=1, max_size=3), min_size=2, max_size=6))
 def test_random_edits_never_leave_a_stale_result(edits, capsys):

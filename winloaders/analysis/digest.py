@@ -27,15 +27,22 @@ mapping_rules: dict[str, Callable[[Any], Any]] = {}  # by library: a mapping wit
 _SMALL = 64  # entries, up to which an outline has the values of an array
 
 
+_SAME_TYPES = {"memmap": "ndarray", "fastuple": "tuple"}
+
+
 def type_name(part: object) -> str:
     "A mapped array comes back as a plain one, and importing fastai makes every image's size a `fastuple`."
     name = type(part).__name__
-    return {"memmap": "ndarray", "fastuple": "tuple"}.get(name, name)
+    return _SAME_TYPES.get(name, name)
 
 
 def contents(part: Any, whole: bool = True) -> Contents:
     "What `part` consists of. Unless `whole`, the values of large arrays are left out."
     name = type_name(part).encode()
+    if type(part) in (str, int, float) or part is None:  # as most are
+        return [name, repr(part).encode(errors="surrogatepass")], ()
+    if type(part) is tuple and not whole:
+        return [name], part
     if isinstance(part, bytes | bytearray):
         return [name, part if whole else part[:_SMALL]], ()
     if isinstance(part, ATOMS):
