@@ -192,7 +192,7 @@ def test_what_cant_be_cached_still_runs_and_says_why():
 
 
 def test_a_key_that_costs_more_than_the_function_is_reported():
-    table = list(range(50_000))
+    table = [number / 2 for number in range(50_000)]  # whole numbers are hashed at once
     look_up = cached(lambda index: table[index])
     with pytest.warns(RuntimeWarning, match="takes longer than the function"):
         assert list(map(look_up, range(8))) == table[:8]
@@ -292,6 +292,7 @@ def test_only_the_attributes_that_are_read_count(ran):
         lambda path: os.path.exists(path),
         lambda path: os.path.isfile(path),
         lambda path: os.access(path, os.R_OK),
+        lambda path: os.path.lexists(path),
         lambda path: Path(path).is_file(),
         lambda path: bool(glob.glob(path)),
         lambda path: bool(list(Path(path).parent.glob("lab*"))),

@@ -60,7 +60,9 @@ def _new_main(first_on_path: str) -> dict[str, Any]:
     main = sys.modules["__main__"] = ModuleType("__main__")
     if "__mp_main__" in sys.modules:  # its name in the program's own spawned processes
         sys.modules["__mp_main__"] = main
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main)["__builtins__"] = builtins
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     return vars(main)
 
 

@@ -121,7 +121,8 @@ def _listen() -> None:
 
 def _look_for(function: Callable[..., Any], instance: Any, arguments: Any, keywords: Any) -> Any:
     if is_observing():
-        _thread.observed.note_file(instance or next(iter(arguments), None), looked_for=True)
+        path = instance if isinstance(instance, Path) else next(iter(arguments), keywords.get("path"))
+        _thread.observed.note_file(path, looked_for=True)
     return function(*arguments, **keywords)
 
 
