@@ -88,6 +88,7 @@ def test_a_traceback_is_no_longer_than_stocks_and_ends_in_the_transform(strategy
     )
 
 
+@pytest.mark.core
 @pytest.mark.restarts
 def test_the_explanation_has_the_workers_state_and_they_leave_when_told(witness):
     shutdown()

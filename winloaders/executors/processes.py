@@ -111,7 +111,7 @@ def _private_bytes(pid: int) -> int:
     with suppress(psutil.Error):
         try:
             return psutil.Process(pid).memory_full_info().uss
-        except psutil.AccessDenied:  # as on macOS
+        except (psutil.AccessDenied, OSError):  # as on macOS
             return psutil.Process(pid).memory_info().rss
     return 0
 
