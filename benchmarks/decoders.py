@@ -1,13 +1,16 @@
-"""Peers that decode and resize with code of their own. They give fastai's float batches, but not its pixels."""
+"""Peers that decode and resize with code of their own. They give batches of fastai's shape, but not its pixels."""
 
+import copy
 import random
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from fastai.data.load import DataLoader
 from torchvision.io import decode_image
 from torchvision.transforms import v2
+from workloads import STATISTICS
 
 SIZE = 224
 
@@ -35,7 +38,15 @@ class Torchvision:
         )
 
     def __iter__(self) -> Iterator[Any]:
-        return ((images.float().div_(255), labels) for images, labels in self.batches)
+        return iter(self.batches)
+
+
+def native_folder(folder: Any) -> Any:
+    """An `ImageFolder` like the workload's, rewritten as torchvision advises for speed."""
+    made = copy.copy(folder)
+    steps = [v2.RandomResizedCrop(SIZE), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True)]
+    made.loader, made.transform = partial(decode_image, mode="RGB"), v2.Compose([*steps, v2.Normalize(*STATISTICS)])
+    return made
 
 
 class SpdlFfmpeg:
@@ -63,4 +74,4 @@ class SpdlFfmpeg:
         pipeline = builder.pipe(collate).add_sink(2 * self.workers).build(num_threads=self.workers + 1)
         with pipeline.auto_stop():
             for images in pipeline.get_iterator(timeout=120):
-                yield images.permute(0, 3, 1, 2).float().div_(255), torch.zeros(len(images))
+                yield images.permute(0, 3, 1, 2), torch.zeros(len(images))

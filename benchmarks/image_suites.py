@@ -3,19 +3,25 @@
 import importlib.util
 import math
 import os
+import random
 import shutil
+import statistics
 from argparse import Namespace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import contenders
 import decoders
+import torch
 import workloads
-from fastai.vision.all import ConvLayer, Learner, Resize, accuracy, get_image_files, set_seed
-from measure import Tables, interleaved, items_per_second, seconds, summary
+from fastai.vision.all import ConvLayer, DataLoaders, Learner, Resize, accuracy, get_image_files, set_seed
+from measure import Tables, epochs, interleaved, items_per_second, seconds, summary
 from torch import nn
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
-from winloaders import WinDataLoaders, WinDL
+from winloaders import WinDataLoaders, WinDL, WinTorchDL
 from winloaders.system.store import Store
 
 WORKLOADS = ("photos", "large_photos")
@@ -41,15 +47,62 @@ def _rows(cache: str) -> dict[str, contenders.Contender]:
     }
 
 
+def _in_bytes(loader: Any) -> Any:
+    """Without the batch transforms, which run on the GPU where there is one."""
+    return loader.new(after_batch=[])
+
+
+def _compare(title: str, loader: Any, rows: dict[str, contenders.Contender], given: Namespace) -> Tables:
+    loaders = {row: make(loader, given.workers) for row, make in rows.items() if row in (given.rows or [row])}
+    speeds, cpu = epochs(loaders, given.repeats)
+    yield f"{title}, items/s", speeds
+    yield f"{title}, ms of the main process's CPU a batch", cpu
+
+
 def images(given: Namespace, source: workloads.Source) -> Tables:
     """The options and the peers' own decoders, from the second epoch on."""
     for name in (name for name in WORKLOADS if name in given.workloads):
-        loader, rows = workloads.ALL[name](source).train, _rows(str(source.scratch))
-        loaders = {row: make(loader, given.workers) for row, make in rows.items() if row in (given.rows or [row])}
-        for row in loaders.keys() - {"stock fork", "stock serial"}:
-            items_per_second(loaders[row])
-        trials = {row: partial(items_per_second, made) for row, made in loaders.items()}
-        yield f"{name} by image option, items/s", interleaved(trials, given.repeats)
+        loader = _in_bytes(workloads.ALL[name](source).train)
+        yield from _compare(f"{name} by image option", loader, _rows(str(source.scratch)), given)
+
+
+def validation(given: Namespace, source: workloads.Source) -> Tables:
+    """The same for a validation set."""
+    files, rows = source.files(source.count(1536)), _rows(str(source.scratch))
+    loader = _in_bytes(workloads.images(files, bs=workloads.PHOTO_BATCH).test_dl(files, with_labels=True))
+    rows = {row: rows[row] for row in ("stock fork", "torchvision", "spawn, both") if row in rows}
+    yield from _compare("a validation set", loader, rows, given)
+
+
+def _torch_loader(dataset: Any, workers: int, **options: Any) -> Any:
+    keywords = {"batch_size": workloads.PHOTO_BATCH, "shuffle": True, "num_workers": workers}
+    if not options:
+        return torch.utils.data.DataLoader(dataset, **keywords, persistent_workers=True)
+    made = WinTorchDL(dataset, **keywords, **options)
+    made.start_workers()
+    return made
+
+
+def folders(given: Namespace, source: workloads.Source) -> Tables:
+    """Plain torch on an `ImageFolder`, with each version of torchvision's transforms."""
+    spawned = partial(_torch_loader, strategy="spawn")
+    rows = {
+        "stock persistent": _torch_loader,
+        "torchvision": lambda dataset, workers: _torch_loader(decoders.native_folder(dataset), workers),
+        "spawn": spawned,
+        "spawn, fast_images": partial(spawned, fast_images=True),
+        "spawn, both": partial(spawned, fast_images=True, cache_images=source.scratch),
+    }
+    for version in "v1", "v2":
+        yield from _compare(f"an ImageFolder with {version}", workloads.image_folder(source, version), rows, given)
+
+
+def awkward(given: Namespace, source: workloads.Source) -> Tables:
+    """Images on which the options could lose."""
+    rows = {row: make for row, make in _rows(str(source.scratch)).items() if row.startswith("spawn")}
+    for name, dls in workloads.awkward_images(source):
+        title, speeds = next(_compare(f"{name} images by option", _in_bytes(dls.train), rows, given))
+        yield title, speeds
 
 
 def filling(given: Namespace, source: workloads.Source) -> Tables:
@@ -73,6 +126,24 @@ def filling(given: Namespace, source: workloads.Source) -> Tables:
             yield f"the epoch that fills the cache, {name}, fast_images={fast}, s", interleaved(trials, given.repeats)
 
 
+def _folder_decibels(source: workloads.Source, version: str, count: int) -> list[float]:
+    dataset = workloads.image_folder(source, version, count, normalize=False)
+    runs = []
+    for fast in False, True:
+        torch.manual_seed(0)
+        runs.append(iter(WinTorchDL(dataset, num_workers=0, fast_images=fast)))
+    return [_decibels(ours[0], stock[0]) for stock, ours in zip(*runs)]
+
+
+def _decibels(ours: Any, stock: Any) -> float:
+    return -10 * math.log10(max(float((ours - stock).square().mean()), 1e-10))
+
+
+def _small_model(classes: int) -> nn.Module:
+    body = [ConvLayer(inner, outer, stride=2) for inner, outer in ((3, 16), (16, 32), (32, 64))]
+    return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
+
+
 def quality(given: Namespace, source: workloads.Source) -> Tables:
     """How near `fast_images` stays to stock: in its pixels, and in what a small model learns."""
     files = list(get_image_files(source.folder))
@@ -82,20 +153,33 @@ def quality(given: Namespace, source: workloads.Source) -> Tables:
     for name, chosen, size in *(("photos", files, size) for size in (224, 104, 72, 50)), ("large_photos", large, 224):
         stock = workloads.images(chosen, bs=1, item_tfms=Resize(size)).test_dl(chosen)
         pairs = zip(stock, WinDL.from_dl(stock, num_workers=0, fast_images=True))
-        errors = [float((ours[0] - theirs[0]).square().mean()) for theirs, ours in pairs]
-        rows[f"{name}, Resize({size})"] = summary([-10 * math.log10(max(error, 1e-10)) for error in errors])
+        rows[f"{name}, Resize({size})"] = summary([_decibels(ours[0], theirs[0]) for theirs, ours in pairs])
+    for version in "v1", "v2":
+        rows[f"an ImageFolder with {version}"] = summary(_folder_decibels(source, version, len(files)))
     yield "fast_images against stock's pixels, dB", rows
 
-    def train(fast: bool, seed: int) -> float:
+    def train(make: Any, fast: bool, seed: int) -> float:
         set_seed(seed)
-        stock = workloads.images(files, bs=min(32, len(files) // 4), item_tfms=Resize(64))
-        dls = WinDataLoaders.from_dls(stock, num_workers=0, fast_images=fast, cache_images=source.scratch)
-        body = [ConvLayer(inner, outer, stride=2) for inner, outer in ((3, 16), (16, 32), (32, 64))]
-        model = nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, dls.c))
-        learn = Learner(dls, model, metrics=accuracy)
+        learn = Learner(make(fast), _small_model(classes), nn.CrossEntropyLoss(), metrics=accuracy)
         with learn.no_bar(), learn.no_logging():
             learn.fit_one_cycle(source.count(15, least=1), 1e-2)
         return 100 * learn.recorder.values[-1][-1]
 
-    rows = {f"fast_images={fast}": summary([train(fast, seed) for seed in range(3)]) for fast in (False, True)}
-    yield "a small model's accuracy over three seeds, %", rows
+    def fastais(fast: bool) -> Any:
+        stock = workloads.images(files, bs=min(32, len(files) // 4), item_tfms=Resize(64))
+        return WinDataLoaders.from_dls(stock, num_workers=0, fast_images=fast, cache_images=source.scratch)
+
+    def torchs(fast: bool) -> Any:
+        whole = ImageFolder(
+            source.folder, v2.Compose([v2.Resize((64, 64)), v2.PILToTensor(), v2.ToDtype(torch.float32, True)])
+        )
+        order = random.Random(0).sample(range(len(whole)), len(files))
+        parts = (torch.utils.data.Subset(whole, part) for part in (order[len(order) // 5 :], order[: len(order) // 5]))
+        options = {"num_workers": 0, "fast_images": fast, "cache_images": source.scratch}
+        return DataLoaders(*(WinTorchDL(part, 32, shuffle=True, **options) for part in parts))
+
+    classes, rows = len({file.parent for file in files}), {}
+    for (library, make), fast in product({"fastai": fastais, "torch": torchs}.items(), (False, True)):
+        scores = [train(make, fast, seed) for seed in range(3)]
+        rows[f"{library}, fast_images={fast}"] = {**summary(scores), "median": statistics.mean(scores)}
+    yield "a small model's mean accuracy over three seeds, %", rows

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 Rows = dict[str, dict[str, float]]
@@ -34,6 +35,22 @@ def items_per_second(loader: Iterable[Any]) -> float:
     """Over one epoch."""
     began = time.perf_counter()
     return sum(len(batch[-1]) for batch in loader) / (time.perf_counter() - began)
+
+
+def epochs(loaders: dict[str, Iterable[Any]], repeats: int) -> tuple[Rows, Rows]:
+    """Items per second from the second epoch on, and the milliseconds of this process's CPU for each batch."""
+    cpu: dict[str, list[float]] = {name: [] for name in loaders}
+
+    def epoch(name: str) -> float:
+        began = time.perf_counter(), time.process_time()
+        sizes = [len(batch[-1]) for batch in loaders[name]]
+        cpu[name].append(1000 * (time.process_time() - began[1]) / len(sizes))
+        return sum(sizes) / (time.perf_counter() - began[0])
+
+    for name in loaders:
+        epoch(name)
+    speeds = interleaved({name: partial(epoch, name) for name in loaders}, repeats)
+    return speeds, {name: summary(found[1:]) for name, found in cpu.items()}
 
 
 def first_batch_wait(loader: Iterable[Any]) -> float:

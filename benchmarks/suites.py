@@ -24,8 +24,9 @@ from fastai.collab import CollabDataLoaders
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.tabular.all import Categorify, TabularDataLoaders
 from fastai.vision.all import Learner, aug_transforms, resnet18
-from image_suites import filling, images, quality
+from image_suites import awkward, filling, folders, images, quality, validation
 from keeping_suites import checkpoints, hits
+from limit_suites import ceiling, small
 from measure import Tables, first_batch_wait, interleaved, items_per_second, seconds, summary
 from torch import nn
 
@@ -286,7 +287,8 @@ def gpu(given: Namespace, source: workloads.Source) -> Tables:
 ALL = {
     suite.__name__: suite
     for suite in (
-        *(steady, images, filling, quality),
+        *(steady, images, validation, folders, awkward, filling, quality),
+        *(small, ceiling),
         *(hits, checkpoints),
         *(waits, fit, tables, scale, memory, naming, records, overhead, imports, gpu),
     )

@@ -3,21 +3,31 @@
 import random
 import shutil
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
+from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import DataLoaders
-from fastai.data.transforms import get_image_files, parent_label
+from fastai.data.transforms import ColReader, get_image_files, parent_label
+from fastai.text.core import BaseTokenizer
+from fastai.text.data import TextBlock
 from fastai.vision.augment import Resize
-from fastai.vision.data import ImageDataLoaders, SegmentationDataLoaders
+from fastai.vision.core import PILImage, PILImageBW
+from fastai.vision.data import ImageBlock, ImageDataLoaders, SegmentationDataLoaders
 from PIL import Image, ImageOps
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
-BATCH_SIZE = 32
+BATCH_SIZE, PHOTO_BATCH = 32, 64
+STATISTICS = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,7 @@ def images(files: list[Path], valid_pct: float = 0.2, bs: int = BATCH_SIZE, **ke
 
 def photos(source: Source) -> DataLoaders:
     """Training epochs of 1,536 photos with `Resize(224)`."""
-    return images(source.files(source.count(1920)))
+    return images(source.files(source.count(1920, least=2 * PHOTO_BATCH)), bs=PHOTO_BATCH)
 
 
 def short_photos(source: Source) -> DataLoaders:
@@ -63,6 +73,43 @@ def large_photos(source: Source) -> DataLoaders:
             grid.paste(ImageOps.fit(Image.open(draws.choice(tiles)).convert("RGB"), (500, 375)), corner)
         grid.save(files[-1], quality=90)
     return images((files * 10)[: source.count(240, least=5)], bs=source.count(16, least=2))
+
+
+def image_folder(source: Source, version: str, count: int = 0, normalize: bool = True) -> ImageFolder:
+    """1,536 photos, with the usual training transforms of torchvision's `version`."""
+    module = {"v1": transforms, "v2": v2}[version]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*ToTensor")  # v2 deprecates it, but programs use it
+        steps = [module.RandomResizedCrop(224), module.RandomHorizontalFlip(), module.ToTensor()]
+    folder = ImageFolder(source.folder, module.Compose(steps + [module.Normalize(*STATISTICS)] * normalize))
+    count = count or source.count(1536)
+    folder.samples = [folder.samples[number * len(folder.samples) // count] for number in range(count)]
+    return folder
+
+
+def awkward_images(source: Source) -> Iterator[tuple[str, DataLoaders]]:
+    """The photos as they are, in grey, and at 32 by 32 pixels."""
+    yield "colour", photos(source)
+    originals = list(dict.fromkeys(source.files(source.count(400))))
+    for name, mode, size, repeats in ("grey", "L", None, 5), ("tiny", "RGB", 32, 20):
+        files = distinct(originals, source.scratch / name)
+        for file in files:
+            image = Image.open(file).convert(mode)
+            (image.resize((size, size)) if size else image).save(file, quality=90)
+        blocks = ImageBlock(PILImageBW if mode == "L" else PILImage), CategoryBlock
+        block = DataBlock(blocks, get_y=parent_label, item_tfms=Resize(size or 224))
+        yield name, block.dataloaders(files * repeats, bs=PHOTO_BATCH, num_workers=0, device="cpu")
+
+
+def short_texts(count: int) -> DataLoaders:
+    """A classifier's loaders, with that many training texts of up to 40 made-up words."""
+    draws = random.Random(0)
+    words = [f"word{number}" for number in range(2000)]
+    texts = [" ".join(draws.choices(words, k=draws.randint(5, 40))) for _ in range(count * 5 // 4)]
+    frame = pd.DataFrame({"text": texts, "label": [len(text) % 2 for text in texts]})
+    blocks = TextBlock.from_df("text", tok=BaseTokenizer(), n_workers=0), CategoryBlock
+    block = DataBlock(blocks, get_x=ColReader("text"), get_y=ColReader("label"))
+    return block.dataloaders(frame, bs=64, num_workers=0, device="cpu")
 
 
 def distinct(files: list[Path], folder: Path) -> list[Path]:

@@ -10,8 +10,13 @@ pytestmark = pytest.mark.slow
 TITLES = {
     "steady": "photos, items/s",
     "images": "by image option",
+    "validation": "a validation set",
+    "folders": "an ImageFolder with v2",
+    "awkward": "tiny images",
     "filling": "fills the cache",
     "quality": "accuracy over three seeds",
+    "small": "short texts",
+    "ceiling": "only sleep",
     "hits": "ms for a hit",
     "checkpoints": "ResumeCallback with",
     "waits": "first batch of a later epoch",

@@ -29,11 +29,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("winloaders", description="Parallel data loading on every OS.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    usage = "%(prog)s [--keep-zero] (script | -m module) [argument ...]"
+    usage = "%(prog)s [--keep-zero] [--fast-images] [--cache-images] (script | -m module) [argument ...]"
     run = commands.add_parser(
         "run", usage=usage, allow_abbrev=False, help="run a program, with our workers in its loaders"
     )
     run.add_argument("--keep-zero", action="store_true", help="don't read num_workers=0 as 'choose for me'")
+    run.add_argument("--fast-images", action="store_true", help="less work for each photo, for nearly the same pixels")
+    run.add_argument("--cache-images", action="store_true", help="keep decoded photos on disk")
     run.add_argument("-m", action="store_true", dest="is_module", help="run a module, as python -m does")
     run.add_argument("program", nargs=argparse.REMAINDER, help="the script or the module, and its arguments")
     doctor = commands.add_parser("doctor", help="check this machine, and try each strategy (the default)")
@@ -82,7 +84,8 @@ def _run(given: argparse.Namespace) -> int:
     except ValueError as error:
         print(f"winloaders run: {error}", file=sys.stderr)
         return 2
-    run(given.program, given.is_module, given.keep_zero)
+    options = {name: True for name in ("fast_images", "cache_images") if getattr(given, name)}
+    run(given.program, given.is_module, given.keep_zero, **options)
     return 0
 
 # %% ../nbs/api/26_cli.ipynb #47dfc744

@@ -43,9 +43,9 @@ class _Reporter:
             print("winloaders:", textwrap.indent("\n".join(paragraphs), "  "), sep="\n", file=sys.stderr)
 
 
-def take_over(keep_zero: bool = False) -> _Reporter:
+def take_over(keep_zero: bool = False, **options: Any) -> _Reporter:
     "Put every loader on the engine."
-    turn_on(Switch({}, "keep" if keep_zero else "replace zero"), torch_loaders=True)
+    turn_on(Switch(options, "keep" if keep_zero else "replace zero"), torch_loaders=True)
     journal.is_open = True
     return _Reporter()
 
@@ -97,9 +97,9 @@ def _hide_our_frames(trace: TracebackType | None) -> None:
     sys.excepthook = lambda kind, error, _: report(kind, error.with_traceback(trace), trace)
 
 
-def run(command: list[str], is_module: bool, keep_zero: bool) -> None:
+def run(command: list[str], is_module: bool, keep_zero: bool, **options: Any) -> None:
     "Run a script or a module with its arguments. What it raises is left to Python, which picks the exit code."
-    atexit.register(take_over(keep_zero))
+    atexit.register(take_over(keep_zero, **options))
     sys.argv[:] = command
     try:
         if is_module:

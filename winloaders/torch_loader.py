@@ -26,12 +26,11 @@ from .adapters.own_iterator import our_iterator, own_iterator
 from .adapters.resumable import ResumableLoader, carrying_state
 from .adapters.stock import PicklesAsStock, stock_class
 from .adapters.torch_epoch import order_sources
-from .adapters.torch_job import TorchJob, torch_job
+from .adapters.torch_job import TorchJob, folder_images, torch_job
 from .engine.loading import TimesWorkers
-from .engine.notices import warn
 from .engine.planner import Planner
 from .engine.resume import Sources
-from .planning.options import IMAGE_OPTIONS, Options, resolve, shows_options
+from .planning.options import FAST_IMAGES_ADVICE, Options, resolve, shows_options
 from .planning.plan import plan_for
 from .system.machine import Machine
 
@@ -47,6 +46,13 @@ class _OnEngine(ResumableLoader):
 
     def _as_job(self: Any) -> TorchJob:
         return torch_job(self, self._planner)
+
+    def _image_advice(self: Any, stage: str) -> str:
+        options = self._planner.options
+        images, _ = folder_images(self.dataset, options)
+        if images and stage == "opening" and not options.cache_images:
+            return "Pass cache_images=True: it decodes each photo once, and keeps it on disk."
+        return FAST_IMAGES_ADVICE if images and images.resizes and not options.fast_images else ""
 
     def _sources(self: Any) -> Sources:
         return order_sources(self)
@@ -69,9 +75,9 @@ class WinTorchDL(_OnEngine, TimesWorkers, PicklesAsStock, DataLoader[Item]):
     prefetch_factor: Any = WorkerSetting()
     persistent_workers: Any = WorkerSetting()
 
-    @shows_options(DataLoader.__init__, images=False)
+    @shows_options(DataLoader.__init__)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        names = "strategy", "fallback", "skip_errors", "idle_minutes"
+        names = "strategy", "fallback", "fast_images", "cache_images", "skip_errors", "idle_minutes"
         chosen = {name: kwargs.pop(name, getattr(Options, name)) for name in names}
         given = inspect.signature(DataLoader.__init__).bind(None, *args, **kwargs).arguments
         count, stream = given.pop("num_workers", None), isinstance(given["dataset"], IterableDataset)
@@ -114,7 +120,7 @@ class WinTorchDL(_OnEngine, TimesWorkers, PicklesAsStock, DataLoader[Item]):
         return our_iterator(self, attrgetter("_planner"))
 
     @staticmethod
-    @shows_options(images=False)
+    @shows_options()
     def from_dl(dl: Any, **options: Any) -> Any:
         "A copy of any torch loader that gives the same batches, and loads them in parallel."
         if not isinstance(dl, DataLoader):
@@ -162,8 +168,6 @@ def torch_planner(loader: DataLoader[Any], given: dict[str, Any], relative: Plan
 
 def convert_torch(loader: DataLoader[Any], given: dict[str, Any], relative: Planner | None = None) -> Any:
     "A copy of `loader` on the engine."
-    if asked := [name for name in IMAGE_OPTIONS if given.get(name)]:
-        warn(f"{asked[0]} only works on fastai's loaders. For a torch dataset, put @cached on the slow function.")
     return with_planner(loader, torch_planner(loader, given, relative))
 
 

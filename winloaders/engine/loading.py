@@ -14,7 +14,6 @@ from types import TracebackType
 from typing import Any
 
 from .epoch import Attempt, Epoch, with_fallback
-from .notices import warn
 from .planner import Planner
 from .scheduler import Scheduler
 from .skipping import SkippedItem
@@ -124,10 +123,8 @@ def to_the_user(planner: Planner, batches: Iterable[Any], tells: bool = True) ->
 
 def warn_if_nothing_skips(planner: Planner, why: str) -> None:
     "Say once that `skip_errors` has no effect."
-    text = f"skip_errors has no effect here. {why}"
-    if planner.options.skip_errors and text not in planner.warned:
-        planner.warned.add(text)
-        warn(text)
+    if planner.options.skip_errors:
+        planner.warn_once(f"skip_errors has no effect here. {why}")
 
 # %% ../../nbs/api/7_engine/17_loading.ipynb #167184b5
 class Explanation(str):

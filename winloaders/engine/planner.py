@@ -15,7 +15,7 @@ from functools import partial
 from ..analysis.bulk import Plain
 from ..analysis.graph import ObjectGraph
 from ..analysis.rules import causes_in, shape_of
-from .notices import announce
+from .notices import announce, warn
 from .resume import Bookmark
 from .skipping import Skips
 from .usage import Usage
@@ -175,6 +175,11 @@ class Planner(_Memory):
         "Add the verdict on the present plan's workers to the findings."
         assert self.plan
         self.findings = self.findings.after(self.plan.strategy, verdict)
+
+    def warn_once(self, text: str) -> None:
+        if text not in self.warned:
+            self.warned.add(text)
+            warn(text)
 
     def pause(self, why: str) -> WorkerPlan:
         "A serial plan for the rest of this epoch."

@@ -28,6 +28,7 @@ from ..snapshot.process_state import Setting, apply_settings, clear_caches
 from ..snapshot.stand_ins import Reopener, StandIn, Touched, number_of, replace_counts, touched
 from ..snapshot.unpacking import Unpacker
 from ..system.channel import Channel
+from ..system.heap import keep_freed_memory, return_freed_memory
 from ..system.shared_memory import Block
 from ..system.store import times
 from ..system.watchdog import Status, die_of
@@ -135,7 +136,7 @@ class _Server:
             return self._forget(number)
         if verb == "rest":
             self._outbox = Outbox()
-            return None
+            return return_freed_memory()
         touched.clear()
         try:
             if verb == "load":
@@ -205,6 +206,7 @@ def serve(channel: Channel, status: Status, inherited: Inherited | None = None) 
     try:
         torch.set_num_threads(1)  # first of all: a forked child hangs in its parent's thread pool
         gc.freeze()
+        keep_freed_memory()
         with passing_breakpoints():
             _Server(channel, status, inherited).serve()
     except (EOFError, ConnectionError):

@@ -165,7 +165,7 @@ class Session:
 
 # %% ../../nbs/api/6_executors/4_pool.ipynb #d0ea173e
 IDLE_SECONDS = 300.0  # for which a worker stays at least, in an epoch that has paused
-REST_SECONDS = 2.0  # after which it gives back the memory of a large batch
+REST_SECONDS = 2.0  # after which it gives back the memory that its batches took
 GIVE_WAY_SECONDS = 15.0  # after which a starting worker takes its share of a busy machine
 
 # %% ../../nbs/api/6_executors/4_pool.ipynb #4b9bcec6

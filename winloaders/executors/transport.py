@@ -107,11 +107,6 @@ class Inbox:
     def __init__(self) -> None:
         self._block: Block | None = None
 
-    @property
-    def size(self) -> int:
-        "The bytes of the worker's block."
-        return self._block.size if self._block else 0
-
     def unpack(self, packet: Packet, new: list[Block], table: ReplyTable) -> Any:
         self._block = new[0] if new else self._block
         if packet.loose is not None:

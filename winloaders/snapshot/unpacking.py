@@ -24,6 +24,8 @@ from .pickling import Table
 from .process_state import Setting, apply_settings, imported_by_name
 from .shared import received
 from .stand_ins import unpickling
+from ..system.heap import return_freed_memory
+from ..system.light_imports import deferring
 from ..work.job import Job
 
 # %% ../../nbs/api/5_snapshot/10_unpacking.ipynb #dfad062e
@@ -48,12 +50,13 @@ class Unpacker:
         self._kept = {key: data or self._kept.get(key) for key, data in large.items()}
         message.process_state.apply()
         apply_settings([])
-        _import(message.patching)
+        _import_lightly(message.patching)
         opened.set(None)  # what a hook holds must outlast this job
         for key, hook in message.hooks.items():
             if key not in self._hooks_run:
                 pickle.loads(hook)()
                 self._hooks_run.add(key)
+        _import_lightly(["torchvision"] if any(name.startswith("torchvision.") for name in message.imports) else [])
         _import(message.imports)
 
     def open(self, message: JobMessage, attachments: list[Any], cleanup: ExitStack) -> OpenJob:
@@ -87,6 +90,12 @@ class Unpacker:
         return self._kept[message.records_key]
 
 
+def _import_lightly(names: list[str]) -> None:
+    with deferring():
+        _import(names)
+    _import(names)
+
+
 def _import(names: list[str]) -> None:
     if missing := [name for name in names if name not in sys.modules]:
         with _without_collecting():
@@ -104,5 +113,6 @@ def _without_collecting() -> Iterator[None]:
     try:
         yield
         gc.freeze()
+        return_freed_memory()
     finally:
         gc.enable()

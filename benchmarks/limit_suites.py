@@ -1,0 +1,51 @@
+"""The two ends: jobs too small for workers, and the most that the main process can take from them."""
+
+import time
+from argparse import Namespace
+from functools import partial
+from typing import Any
+
+import contenders
+import torch
+import workloads
+from fastai.data.core import TfmdDL
+from measure import Tables, epochs, interleaved, seconds
+
+from winloaders import WinDataLoaders
+
+
+def small(given: Namespace, source: workloads.Source) -> Tables:
+    """`'auto'` against no workers."""
+    photos, texts = workloads.photos(source), workloads.short_texts(source.count(600, least=128))
+    files = source.files(20)
+
+    def predict(dls: Any) -> float:
+        return seconds(lambda: list(dls.test_dl(files)))
+
+    def choices(stock: Any) -> dict[str, Any]:
+        ours = partial(WinDataLoaders.from_dls, stock)
+        return {"stock serial": stock, "serial": ours(num_workers=0), "auto": ours()}
+
+    trials = {row: partial(predict, dls) for row, dls in choices(photos).items()}
+    yield "a new test_dl of 20 photos, s", interleaved(trials, 3 * given.repeats)
+    loaders = {row: dls.train for row, dls in choices(texts).items()}
+    trials = {row: partial(seconds, partial(list, loader)) for row, loader in loaders.items()}
+    yield f"the first epoch of {texts.train.n} short texts, s", interleaved(trials, 1)
+    yield f"a later epoch of {texts.train.n} short texts, s", interleaved(trials, 3 * given.repeats)
+
+
+def _sleep(image: torch.Tensor, index: int) -> torch.Tensor:
+    time.sleep(1e-5)
+    return image
+
+
+def ceiling(given: Namespace, source: workloads.Source) -> Tables:
+    """Items that only sleep, in batches of 64 images, from twice the workers."""
+    for dtype in torch.uint8, torch.float32:
+        count = source.count(400 if dtype == torch.uint8 else 100, least=4) * workloads.PHOTO_BATCH
+        dataset = workloads.Computed(partial(_sleep, torch.ones(3, 224, 224, dtype=dtype)), count)
+        stock, rows = TfmdDL(dataset, bs=workloads.PHOTO_BATCH, num_workers=0), contenders.available()
+        loaders = {row: rows[row](stock, 2 * given.workers) for row in ("stock fork", "spawn") if row in rows}
+        speeds, cpu = epochs(loaders, given.repeats)
+        yield f"items that only sleep, {dtype}, items/s", speeds
+        yield f"items that only sleep, {dtype}, ms of the main process's CPU a batch", cpu
