@@ -20,6 +20,11 @@ from ..system.store import Store
 Size = tuple[int, int]  # width and height
 
 
+def _is_planar(data: Any) -> bool:
+    "Does each channel lie by itself, as torch leaves them? Pillow joins those several times as fast as numpy."
+    return isinstance(data, np.ndarray) and data.ndim == 3 and data.strides[2] > 1
+
+
 @dataclass
 class Pixels:
     "An image of `size`, whose `data` has one pixel for each `reduction` of the image's, along both sides."
@@ -30,14 +35,17 @@ class Pixels:
     reduction: int = 1
 
     def image(self) -> Image.Image:
-        if isinstance(data := self.data, np.ndarray):
+        data = self.data
+        if _is_planar(data):
+            data = Image.merge("RGB", [Image.fromarray(plane) for plane in data.transpose(2, 0, 1)])
+        elif isinstance(data, np.ndarray):
             data = Image.frombytes("L" if data.ndim == 2 else "RGB", data.shape[1::-1], np.ascontiguousarray(data).data)
         data.info = self.info
         return data
 
     def array(self) -> np.ndarray:
         "Contiguous, and free to be changed."
-        return np.require(self.data, requirements=("C", "W"))
+        return np.require(self.image() if _is_planar(self.data) else self.data, requirements=("C", "W"))
 
     def planes(self) -> np.ndarray:
         "The same with the channels first. torch takes longer to reorder them as it collates."

@@ -7,19 +7,21 @@ __all__ = ['FolderImages']
 
 # %% ../../nbs/api/8_adapters/08_folders.ipynb #bc46ade0
 import tempfile
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from PIL import Image
 from torch.utils.data import Subset
 from torchvision.datasets import folder
 
 from .decoding import Pixels, Shrinking, Size, read
 from .image_store import problems_of_store, store_for
-from .resizing import Box, resize, resize_reduced, write_test_photo
+from .resizing import Box, resize, write_test_photo
 from ..analysis.objects import loaded_types, variables_of
 from ..planning.options import Options
 from ..work.seeding import default_generators, preserved
@@ -58,47 +60,68 @@ def _shrinking_of(step: Any) -> Shrinking | None:
 
 # %% ../../nbs/api/8_adapters/08_folders.ipynb #528b7c92
 class _Part(Image.Image):
-    "Stands for the `box` of an image, in the one step that crops and resizes it."
+    "Stands for the `box` of an image, in the steps that crop, resize and flip it."
 
     mode: Any = "RGB"
 
-    def __init__(self, pixels: Pixels, box: Box) -> None:
-        self._pixels, self._box = pixels, box
-        self._size = box[2] - box[0], box[3] - box[1]
+    def __init__(self, pixels: Pixels, box: Box | None = None) -> None:
+        self._pixels, self._box = pixels, box or (0, 0, *pixels.size)
+        self._size = self._box[2] - self._box[0], self._box[3] - self._box[1]
 
     def crop(self, box: Any = None) -> "_Part":
         return _Part(self._pixels, box)
 
-    def resize(self, size: Size, resample: Any = None) -> Image.Image:  # type: ignore[override]
-        if self._pixels.reduction > 1:
-            return resize_reduced(self._pixels, self._box, size, resample).image()
-        return resize(self._pixels.crop(*self._box), size, resample, fast=True).image()
+    def resize(self, size: Size, resample: Any = None) -> "_Part":  # type: ignore[override]
+        return _Part(resize(self._pixels, self._box, size, resample, fast=True))
 
-    def as_it_is(self) -> Image.Image:
-        "For a step that found the size right. Then the image wasn't going to shrink, so it isn't reduced."
-        return self._pixels.crop(*self._box).image()
+    def transpose(self, method: Any) -> "_Part":
+        flipped = torch.from_numpy(self.pixels().planes()).flip(2 if method == Image.Transpose.FLIP_LEFT_RIGHT else 1)
+        return _Part(Pixels(flipped.numpy().transpose(1, 2, 0), self._size, self._pixels.info))
+
+    def pixels(self) -> Pixels:
+        "They aren't reduced: either they have been resized, or the image wasn't going to shrink."
+        return self._pixels.crop(*self._box)
 
 
-def _resized(step: Any, pixels: Pixels) -> Image.Image:
-    image = step(_Part(pixels, (0, 0, *pixels.size)))
-    return image.as_it_is() if type(image) is _Part else image
+def _through_known_steps(pixels: Pixels, steps: deque[Any]) -> Any:
+    "Take the resize off `steps`, with the flips, the `ToTensor` and the `Normalize` that follow it, and apply them."
+
+    def next_is(*names: str) -> bool:
+        return bool(steps) and any(_is_stock(steps[0], name) for name in names)
+
+    part = steps.popleft()(_Part(pixels))
+    while next_is("RandomHorizontalFlip", "RandomVerticalFlip"):
+        part = steps.popleft()(part)
+    if not next_is("ToTensor"):
+        return part.pixels().image()
+    steps.popleft()
+    tensor = torch.from_numpy(part.pixels().planes()).to(torch.get_default_dtype()).div_(255)
+    if next_is("Normalize"):
+        step = steps.popleft()
+        mean, std = (torch.as_tensor(values, dtype=tensor.dtype).view(-1, 1, 1) for values in (step.mean, step.std))
+        tensor.sub_(mean).div_(std)
+    return tensor
 
 # %% ../../nbs/api/8_adapters/08_folders.ipynb #a0e70d22
 _agreed: "WeakKeyDictionary[Any, dict[object, bool]]" = WeakKeyDictionary()  # by dataset
 
 
-def _agrees_with_torchvision(dataset: Any, step: Any) -> bool:
+def _agrees_with_torchvision(dataset: Any, steps: list[Any]) -> bool:
     with suppress(Exception), tempfile.TemporaryDirectory() as place, own_generators():
         write_test_photo(path := Path(place, "photo.jpg"))
+        pixels, rest, stock = read(path, "RGB"), deque(steps), dataset.loader(path)
         with preserved(default_generators()):
-            ours = _resized(step, read(path, "RGB")) if step else read(path, "RGB").image()
-        stock = step(dataset.loader(path)) if step else dataset.loader(path)
-        error = np.abs(np.asarray(ours, float) - np.asarray(stock, float))
-        return bool(error.mean() <= (2 if step else 0)) and type(ours) is type(stock)
+            ours = _through_known_steps(pixels, rest) if steps else pixels.image()
+        for step in steps[: len(steps) - len(rest)]:
+            stock = step(stock)
+        found, expected = np.asarray(ours).astype(float), np.asarray(stock).astype(float)
+        slack = 0.01 * np.ptp(expected) if steps else 0
+        return bool(np.abs(found - expected).mean() <= slack) and type(ours) is type(stock)
     return False
 
 
-def _obstacle(dataset: Any, resizer: Any) -> str:
+def _obstacle(dataset: Any, steps: list[Any]) -> str:
+    "`steps` are the dataset's, if they are to take shortcuts."
     if type(dataset).__getitem__ is not folder.DatasetFolder.__getitem__ or hasattr(dataset, "__getitems__"):
         return f"{type(dataset).__name__} has its own way to make an item"
     if dataset.loader not in (folder.default_loader, folder.pil_loader):
@@ -108,10 +131,10 @@ def _obstacle(dataset: Any, resizer: Any) -> str:
         return "torchvision's way to open an image is patched"
     if getattr(Image.open, "__globals__", None) is not vars(Image):
         return "Image.open is patched"
-    answers = _agreed.setdefault(dataset, {})
-    if type(resizer) not in answers:
-        answers[type(resizer)] = _agrees_with_torchvision(dataset, resizer)
-    return "" if answers[type(resizer)] else "this version of torchvision treats images in a way that we don't know"
+    answers, kinds = _agreed.setdefault(dataset, {}), tuple(step.__class__ for step in steps)
+    if kinds not in answers:
+        answers[kinds] = _agrees_with_torchvision(dataset, steps)
+    return "" if answers[kinds] else "torchvision treats images in a way that we don't know"
 
 # %% ../../nbs/api/8_adapters/08_folders.ipynb #d2683013
 class FolderImages:
@@ -119,9 +142,9 @@ class FolderImages:
 
     def __init__(self, dataset: Any, whole: Any, options: Options) -> None:
         self.dataset, self.fast, self.store = dataset, options.fast_images, store_for(options)
-        first = next(iter(_steps_of(whole.transform)), None)
-        self.resizes = _shrinking_of(first) is not None
-        self.obstacle = _obstacle(whole, first if self.resizes else None)
+        steps = _steps_of(whole.transform)
+        self.resizes = bool(steps and _shrinking_of(steps[0]))
+        self.obstacle = _obstacle(whole, steps if self.fast and self.resizes else [])
 
     def problems(self, options: Options) -> list[str]:
         "What the user should hear about `options`."
@@ -136,10 +159,10 @@ class FolderImages:
             index = dataset.indices[index]
             dataset = dataset.dataset
         path, target = dataset.samples[index]
-        steps = _steps_of(dataset.transform)
+        steps = deque(_steps_of(dataset.transform))
         shrinking = _shrinking_of(steps[0]) if self.fast and self.resizes and steps else None
         pixels = read(path, "RGB", shrinking, self.store)
-        image = _resized(steps.pop(0), pixels) if shrinking else pixels.image()
+        image = _through_known_steps(pixels, steps) if shrinking else pixels.image()
         for step in steps:
             image = step(image)
         return image, target if dataset.target_transform is None else dataset.target_transform(target)

@@ -21,7 +21,7 @@ import fastai
 import numpy as np
 import torch
 from fastai.data.core import Datasets, TfmdLists
-from fastai.data.transforms import ToTensor
+from fastai.data.transforms import Categorize, ToTensor
 from fastai.torch_core import TensorCategory, TensorMultiCategory
 from fastai.vision import augment, core
 from fastai.vision.augment import RandomResizedCrop, Resize
@@ -35,6 +35,7 @@ from .image_store import ImageEntry
 from .patches import changed_in, implementations, is_stock, name_of_step, overrides
 from .photos import KINDS, Photo, photo, shrinking_of
 from .resizing import HAS_VECTORS, write_test_photo
+from ..analysis.digest import digest
 from ..system.store import Store
 from ..work.thread_rng import own_generators
 
@@ -74,12 +75,37 @@ def _created_by(step: Any) -> Any:
     return kind if kind and kind._open_args in ({"mode": "RGB"}, {"mode": "L"}) else None
 
 
+def _steps_of(column: Any) -> list[Any]:
+    "Those of a plain `TfmdLists`; none for anything else."
+    is_plain = type(column) is TfmdLists and type(column.tfms) is Pipeline and "_after_item" not in vars(column)
+    return list(column.tfms.fs) if is_plain else []
+
+
 def _source_of(column: Any, index: Any) -> Any:
     "What the last step of `column` is given."
-    source = L(column.items, use_list=None)[index]
+    items = column.items
+    source = items[index] if type(items) is L else L(items, use_list=None)[index]
     for step in list(column.tfms.fs)[:-1]:
         source = step(source, split_idx=column.tfms.split_idx)
     return source
+
+
+def _category(step: Any, label: Any) -> Any:
+    "What the `Categorize` `step` gives, without its dispatch and its three conversions."
+    if type(label) in (str, int, bool) and label in step.vocab.o2i:
+        return torch.tensor(step.vocab.o2i[label]).as_subclass(TensorCategory)
+    return step(label)
+
+
+def _only_looks_up(step: Any) -> bool:
+    "Is `step` a `Categorize` that agrees with `_category`?"
+    if type(step) is not Categorize or step.split_idx is not None or _has_own_code(step):
+        return False
+    with suppress(Exception):
+        if set(changed_in(Categorize, TensorCategory)) <= {"Categorize.loss_func"}:  # which is an object, not a method
+            label = next(iter(step.vocab.o2i))
+            return digest(_category(step, label)) == digest(step(label))
+    return False
 
 
 def _has_own_code(step: Any) -> bool:
@@ -145,11 +171,12 @@ class ImageSteps:
         self.loader, self.fast, self.store = loader, fast, store
         self._stacked = stacked  # nothing but fastai's collation sees the items, so their layout is free
         columns: Any = loader.dataset.tls if type(loader.dataset) is Datasets else ()
-        plain = (column.tfms.fs for column in columns if type(column) is TfmdLists and type(column.tfms) is Pipeline)
-        self.readers = [(steps[-1], kind) for steps in plain if steps and (kind := _created_by(steps[-1]))]
+        lasts = [_steps_of(column)[-1] for column in columns if _steps_of(column)]
+        self.readers = [(step, kind) for step in lasts if (kind := _created_by(step))]
         steps = loader.after_item.fs if type(loader.after_item) is Pipeline else ()
         present = [kind for kind in (*_RESIZERS, *_BYSTANDERS, ToTensor) if kind in map(type, steps)]
         self._known = [kind for kind in present if not any(changed_in(kind))]
+        self._categories = list(filter(_only_looks_up, lasts))
         resizers = [step for step in steps if self._role(step) == "resizes"]
         self.resizes = bool(resizers)
         self.obstacle = next(_obstacles(loader), "") if self.readers or resizers else "no step is one that we know"
@@ -190,14 +217,16 @@ class ImageSteps:
     def sources(self, index: Any) -> Iterator[tuple[Any, Any]]:
         "The parts of an item. A file that we can read comes as its path, with its image's class in place of `None`."
         for column in self.loader.dataset.tls:
-            steps: Any = column.tfms.fs if type(column) is TfmdLists and type(column.tfms) is Pipeline else ()
-            kind = next((kind for step, kind in self.readers if steps and steps[-1] is step), None)
-            if not kind or "_after_item" in vars(column):
+            last: Any = (_steps_of(column) or [None])[-1]
+            kind = next((kind for step, kind in self.readers if step is last), None)
+            if kind:
+                source = _source_of(column, index)
+                is_path = isinstance(source, str | Path)
+                yield (source, kind) if is_path else (last(source, split_idx=column.tfms.split_idx), None)
+            elif any(step is last for step in self._categories):
+                yield _category(last, _source_of(column, index)), None
+            else:
                 yield column[index], None
-                continue
-            source = _source_of(column, index)
-            is_path = isinstance(source, str | Path)
-            yield (source, kind) if is_path else (steps[-1](source, split_idx=column.tfms.split_idx), None)
 
     def source_type(self) -> type:
         "The type of what the first item's image is made from."

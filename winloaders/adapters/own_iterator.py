@@ -72,6 +72,8 @@ def own_iterator(loader: DataLoader[Any], planner_of: Callable[[Any], Planner], 
         _wrapped.discard(id(loader))
         if is_own:
             warn_if_nothing_skips(planner, "The loader has an iterator of its own.")
+            for problem in TorchJob(loader).image_problems(planner.options):
+                planner.warn_once(problem)
 
 
 def _on_relay(loader: DataLoader[Any], planner: Planner, build: Any, count: int) -> Any:

@@ -15,7 +15,7 @@ from fastai.vision.augment import RandomResizedCrop, Resize
 from fastai.vision.core import PILBase, PILImage, PILImageBW, PILMask
 
 from .decoding import Pixels, Shrinking
-from .resizing import SMOOTH, resize, resize_reduced
+from .resizing import SMOOTH, resize
 
 # %% ../../nbs/api/8_adapters/14_photos.ipynb #fe1c1cde
 def shrinking_of(step: Any) -> Shrinking | None:
@@ -57,18 +57,14 @@ class Photo(PILBase):
     def _do_crop_pad(self, sz: Any, tl: Any, orig_sz: Any, pad_mode: str, resize_mode: Any, resize_to: Any) -> "Photo":
         (width, height), (left, top) = self._size, tl
         box = left, top, (right := left + sz[0]), (bottom := top + sz[1])
-        size, smooth = resize_to and tuple(resize_to), self._fast and resize_mode in SMOOTH
+        size = resize_to and tuple(resize_to)
         inside = 0 <= left < right <= width and 0 <= top < bottom <= height and tuple(orig_sz) == (width, height)
-        if inside and size and smooth and self._pixels.reduction > 1:
-            pixels = resize_reduced(self._pixels, box, size, resize_mode)
+        if not inside:
+            padded = self.as_image()._do_crop_pad(sz, tl, orig_sz, pad_mode)
+            pixels, box = Pixels(padded, padded.size, padded.info), (0, 0, padded.width, padded.height)
         else:
-            if inside:
-                pixels = self._whole().crop(*box)
-            else:
-                padded = self.as_image()._do_crop_pad(sz, tl, orig_sz, pad_mode)
-                pixels = Pixels(padded, padded.size, padded.info)
-            if size:
-                pixels = resize(pixels, size, resize_mode, self._fast)
+            pixels = self._pixels if size and resize_mode in SMOOTH else self._whole()
+        pixels = resize(pixels, box, size, resize_mode, self._fast) if size else pixels.crop(*box)
         if inside and (right == width or bottom == height):  # stock then pads by nothing, which drops it
             pixels.info = {}
         return type(self)(pixels, self._kind, self._fast)

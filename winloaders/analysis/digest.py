@@ -9,6 +9,7 @@ __all__ = ['Contents', 'mapping_rules', 'type_name', 'contents', 'raw_bytes', 'D
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from hashlib import blake2b
 from itertools import chain
 from pathlib import PurePath
@@ -88,6 +89,8 @@ def _tensor_values(tensor: torch.Tensor, whole: bool) -> Any:
         layout = f"{tensor.dtype} {tuple(tensor.shape)} {tensor.device} {tensor.is_leaf}"
         if tensor.is_meta or not (whole or tensor.numel() <= _SMALL):
             return layout
+        with suppress(TypeError, RuntimeError):  # most are numbers that numpy knows, and this is quicker
+            return layout, np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)
         values = (tensor.dequantize() if tensor.is_quantized else tensor).detach().cpu().to_dense()
         flat = values.resolve_conj().resolve_neg().contiguous().as_strided([values.numel()], [1])
         return layout, flat.view(torch.uint8).numpy()

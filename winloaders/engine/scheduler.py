@@ -165,7 +165,12 @@ class Scheduler:
 
     def _results(self) -> Results:
         epoch, plan = self._epoch, self._planner.plan
+        is_new = self._planner.pipeline.shape is None and self._planner.options.strategy == "auto"
         self._planner.notice(epoch.graph)
+        if is_new and epoch.length == 1 and not (self._planner.serial or epoch.workers_go_first):
+            self._planner.pause("The epoch has one batch, for which workers aren't worth starting.")
+            yield from self._serially()
+            return
         coming = self._queue.peek(1)  # a sampler may set the job up as it begins
         if coming and self._planner.only_peeks and not epoch.workers_go_first:
             self._planner.pause("Each iteration ends after one batch, for which workers aren't worth starting.")
