@@ -103,3 +103,41 @@ def files(photos):
     """48 photos, from every class."""
     found = sorted(photos.rglob("*.jpg"))
     return found[:: len(found) // 48][:48]
+
+
+@pytest.fixture(scope="session")
+def odd(tmp_path_factory):
+    """Images of every kind that users' folders hold."""
+    from PIL import Image
+    from sklearn.datasets import load_sample_image
+
+    folder, photo, exif = (
+        tmp_path_factory.mktemp("odd é"),
+        Image.fromarray(load_sample_image("china.jpg")).resize((320, 213)),
+        Image.Exif(),
+    )
+    exif[0x0112] = 6
+    alpha = photo.convert("RGBA")
+    alpha.putalpha(photo.convert("L"))
+    for name, image, keywords in [
+        ("plain.jpg", photo, {}),
+        ("cmyk.jpg", photo.convert("CMYK"), {}),
+        ("grey.jpg", photo.convert("L"), {}),
+        ("progressive.jpg", photo, {"progressive": True}),
+        ("rotated.jpg", photo, {"exif": exif}),
+        ("two frames.jpg", photo, {"format": "MPO", "save_all": True, "append_images": [photo.rotate(90)]}),
+        ("wide.jpg", photo.resize((900, 1)), {}),
+        ("tall.jpg", photo.resize((3, 700)), {}),
+        ("square.jpg", photo.resize((32, 32)), {}),
+        ("really a png.jpg", photo, {"format": "PNG"}),
+        ("palette.png", photo.convert("P"), {"transparency": 3}),
+        ("alpha.png", alpha, {}),
+        ("bits.png", photo.convert("1"), {}),
+        ("deep.png", photo.convert("L").convert("I;16"), {}),
+        ("rotated.tif", photo, {"exif": exif}),
+        ("mapped.pgm", photo.convert("L"), {}),
+        ("palette.gif", photo, {}),
+        ("lossy.webp", alpha, {}),
+    ]:
+        image.save(folder / name, **keywords)
+    return sorted(folder.iterdir())

@@ -1,5 +1,6 @@
 """What the tests share. It imports no fastai, so that workers for torch-only tests start quickly."""
 
+import math
 import os
 import re
 import subprocess
@@ -78,6 +79,10 @@ def assert_same(ours, theirs):
             assert_same(*pair)
     else:
         assert ours == theirs
+
+
+def decibels(ours, stock):
+    return -10 * math.log10(max(1e-10, float((ours.double() - stock.double()).div(255).square().mean())))
 
 
 def started(loader):

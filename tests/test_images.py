@@ -1,7 +1,6 @@
 """The shortcuts for images. Stock fastai is the reference."""
 
 import hashlib
-import math
 import os
 import pickle
 import random
@@ -37,49 +36,18 @@ from fastai.vision.all import (
 )
 from PIL import Image, ImageFile
 from sklearn.datasets import load_sample_image
-from support import STRATEGIES, WORKERS, assert_same, started
+from support import STRATEGIES, WORKERS, assert_same, decibels, started
 from torch import nn
 
 import winloaders
 from winloaders import AutoWorkersCallback, LoaderStatsCallback, WinDataLoaders, WinDL, WinImageDataLoaders
-from winloaders.adapters import decoding, resizing
+from winloaders.adapters import decoding, images, photos
 from winloaders.adapters.fastai_job import LoaderJob
 from winloaders.planning.options import Options
 from winloaders.system.store import Store
 
 pytestmark = pytest.mark.fastai
 CHINA = Image.fromarray(load_sample_image("china.jpg"))
-
-
-@pytest.fixture(scope="module")
-def odd(tmp_path_factory):
-    """Images of every kind that users' folders hold."""
-    folder, photo, exif = tmp_path_factory.mktemp("odd é"), CHINA.resize((320, 213)), Image.Exif()
-    exif[0x0112] = 6
-    alpha = photo.convert("RGBA")
-    alpha.putalpha(photo.convert("L"))
-    for name, image, keywords in [
-        ("plain.jpg", photo, {}),
-        ("cmyk.jpg", photo.convert("CMYK"), {}),
-        ("grey.jpg", photo.convert("L"), {}),
-        ("progressive.jpg", photo, {"progressive": True}),
-        ("rotated.jpg", photo, {"exif": exif}),
-        ("two frames.jpg", photo, {"format": "MPO", "save_all": True, "append_images": [photo.rotate(90)]}),
-        ("wide.jpg", photo.resize((900, 1)), {}),
-        ("tall.jpg", photo.resize((3, 700)), {}),
-        ("square.jpg", photo.resize((32, 32)), {}),
-        ("really a png.jpg", photo, {"format": "PNG"}),
-        ("palette.png", photo.convert("P"), {"transparency": 3}),
-        ("alpha.png", alpha, {}),
-        ("bits.png", photo.convert("1"), {}),
-        ("deep.png", photo.convert("L").convert("I;16"), {}),
-        ("rotated.tif", photo, {"exif": exif}),
-        ("mapped.pgm", photo.convert("L"), {}),
-        ("palette.gif", photo, {}),
-        ("lossy.webp", alpha, {}),
-    ]:
-        image.save(folder / name, **keywords)
-    return sorted(folder.iterdir())
 
 
 def loaders(files, item_tfms, blocks=(ImageBlock, CategoryBlock), get_y=lambda file: "label", bs=1, **keywords):
@@ -110,15 +78,12 @@ def shortcut(loader, **options):
 
 
 @pytest.mark.parametrize("fast", [False, True])
-def test_a_shortcut_that_goes_wrong_isnt_taken(fast, files, monkeypatch):
-    monkeypatch.setattr(resizing.Photo, "as_tensor", lambda photo: TensorImage(torch.zeros(3, 32, 32).byte()))
+@pytest.mark.parametrize("part", [photos.Photo, images._Finished])
+def test_a_shortcut_that_goes_wrong_isnt_taken(part, fast, files, monkeypatch):
+    monkeypatch.setattr(part, "as_tensor", lambda photo: TensorImage(torch.zeros(3, 32, 32).byte()))
     stock = loaders(files[:8], Resize(32), bs=4).valid
     with pytest.warns(RuntimeWarning, match="fast_images has no effect") if fast else nullcontext():
         assert_same(list(WinDL.from_dl(stock, num_workers=0, fast_images=fast)), list(stock))
-
-
-def decibels(ours, stock):
-    return -10 * math.log10(max(1e-10, float((ours.double() - stock.double()).div(255).square().mean())))
 
 
 RESIZERS = {
@@ -142,7 +107,8 @@ def test_odd_images_come_out_as_in_stock(resizer, kind, odd, tmp_path):
         stock = outcomes(loader.do_item, loader, seeds=2)
         for options in {}, {"cache_images": tmp_path}:
             assert_same(ours := outcomes(shortcut(loader, **options), loader, seeds=2), stock)
-            strides = [[item[0].stride() for item, _ in run if torch.is_tensor(item[0])] for run in (ours, stock)]
+            items = ([item for item, _ in run if torch.is_tensor(item[0])] for run in (ours, stock))
+            strides = [[loader.do_batch([item, item])[0].stride() for item in run] for run in items]
             assert strides[0] == strides[1] and len(strides[0]) >= 2 * (len(odd) - 2)
 
         fast = outcomes(shortcut(loader, fast_images=True), loader, seeds=2)
@@ -178,7 +144,7 @@ def test_fine_detail_stays_within_38_decibels(grain, size, tmp_path):
         outcomes(make, loader) for make in (shortcut(loader, fast_images=True), loader.do_item)
     )
     assert decibels(ours[0], stock[0]) >= 38
-    assert decoding.read(file, "RGB", lambda _: 1600 / size).reduction >= 4
+    assert decoding.read(file, "RGB", decoding.Shrinking((size, size))).reduction >= 4
 
 
 def test_a_second_image_of_another_size_gets_the_first_ones_box_as_in_stock(files, tmp_path):
@@ -211,6 +177,50 @@ def test_an_unknown_transform_sees_what_it_sees_in_stock(order, kind, odd, tmp_p
     assert bool(seen) == (order < ToTensor.order)
 
 
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("seer", ["a later step", "before_batch", "no collation"])
+def test_an_item_that_anyone_sees_has_stocks_layout(seer, fast, files):
+    steps = [Resize(128), *[Transform(lambda part: part, order=9)] * (seer == "a later step")]
+    loader = loaders(files[:2], steps).valid
+    loader = loader.new(**{"before_batch": {"before_batch": [list]}, "no collation": {"bs": None}}.get(seer, {}))
+    ours, stock = (outcomes(make, loader)[0][0][0] for make in (shortcut(loader, fast_images=fast), loader.do_item))
+    assert ours.stride() == stock.stride() and decibels(ours, stock) >= 38
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_only_what_draws_nothing_is_kept_finished(fast, files, tmp_path):
+    """One store serves every pipeline in turn, and then again."""
+    makers = [*RESIZERS.values(), lambda: Resize(33), lambda: RandomResizedCrop(24, val_xtra=0.5), lambda: Resize(128)]
+    for loader in [loader for make in makers for loader in loaders(files[:2], make())] * 2:
+        kept = outcomes(shortcut(loader, fast_images=fast, cache_images=tmp_path), loader, seeds=2)
+        assert_same(kept, outcomes(shortcut(loader, fast_images=fast), loader, seeds=2))
+    valid = loaders(files[:2], Resize(33)).valid
+    valid.before_iter()
+    make = shortcut(valid, fast_images=fast, cache_images=tmp_path)
+    with mock.patch.object(photos, "resize", side_effect=AssertionError), mock.patch.object(decoding, "_decode"):
+        assert make(0)[0].shape == (3, 33, 33)
+    with valid.dataset.set_split_idx(0):  # as `tta` does
+        assert_same(outcomes(make, valid, seeds=2), outcomes(shortcut(valid, fast_images=fast), valid, seeds=2))
+
+
+@pytest.mark.parametrize("add_na", [False, True])
+def test_a_label_that_the_vocabulary_lacks_is_as_in_stock(add_na, files):
+    labels = dict(zip(files, ["rose", "rose", np.str_("rose")]))
+    loader = loaders(files[:3], Resize(8), (ImageBlock, CategoryBlock(add_na=add_na)), labels.get).train
+    labels[files[1]] = "tulip"
+    assert_same(ours := outcomes(shortcut(loader), loader), outcomes(loader.do_item, loader))
+    assert (ours[1][0][0] is KeyError) != add_na
+
+
+def test_one_batch_starts_no_workers_but_a_second_epoch_of_it_may(files):
+    loader = WinDL.from_dl(loaders(files[:8], Resize(8), bs=8).valid, num_workers=2)
+    with mock.patch("winloaders.executors.pool.Session.open", side_effect=AssertionError):
+        first = list(loader)
+    assert "one batch" in loader.plan.reason
+    assert_same(list(loader), first)
+    assert "one batch" not in loader.plan.reason
+
+
 class Upright(PILImage):
     @classmethod
     def create(cls, file):
@@ -235,6 +245,7 @@ def test_subclasses_and_patches_run_as_in_stock(files, tmp_path):
     opened = Image.open
     for target, patch in [
         ("fastai.vision.core.load_image", lambda file, mode: opened(file).convert(mode).rotate(5)),
+        ("fastai.data.transforms.TensorCategory", lambda number: torch.tensor(number + 1)),
         ("fastai.vision.core.image2tensor", lambda image: torch.ones(3, 2, 2)),
         ("fastai.vision.augment.Resize.before_call", lambda self, item, split_idx: item[0].getpixel((0, 0))),
         ("PIL.Image.open", lambda file: opened(file).rotate(5)),
@@ -313,7 +324,7 @@ def test_a_changed_file_is_noticed_and_a_skipped_item_is_skipped(strategy, files
     before = list(ours)
     shutil.copy(copies[0], copies[40])
     assert_same(after := list(ours), list(stock))
-    assert not torch.equal(before[9][0], after[9][0]) and Store(tmp_path).usage()[0] == len(copies)
+    assert not torch.equal(before[9][0], after[9][0]) and Store(tmp_path).usage()[0] == len(copies) - 1  # the skipped
 
 
 def test_every_way_in_takes_the_options_and_exports_stay_stock(files):
@@ -357,8 +368,6 @@ def test_an_option_that_cant_work_says_so_once(files, monkeypatch):
         with pytest.warns(RuntimeWarning, match=said) as caught:
             assert_same(list(loader), list(loader))
         assert len(caught) == 1
-    with pytest.warns(RuntimeWarning, match="only works on fastai's loaders"):
-        WinDL.from_dl(torch.utils.data.DataLoader(range(4)), fast_images=True)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from multiprocessing.shared_memory import SharedMemory
 import numpy as np
 import pytest
 import torch
-from support import Items, started, values
+from support import PROCESSES, Items, started, values
 
 from winloaders import WinTorchDL, WorkerFallbackWarning, shutdown
 from winloaders.adapters.torch_job import TorchJob
@@ -294,3 +294,45 @@ def test_workers_keep_a_cache_until_the_dataset_changes(tmp_path):
     assert values(dl) == list(range(0, 256, 2))
     data.cache.update(dict.fromkeys(range(128), 7))
     assert values(dl) == [7] * 128 and dl.plan.strategy == "spawn"
+
+
+@pytest.mark.parametrize("strategy", PROCESSES)
+@pytest.mark.parametrize("part", ["slice", "array", "storage", "nothing"])
+def test_a_batchs_memory_is_only_used_again_when_no_part_of_it_is_kept(part, strategy):
+    keep = {
+        "slice": lambda batch: batch[1, 5:],
+        "array": lambda batch: batch.numpy().reshape(-1)[7:].view(np.int32),
+        "storage": lambda batch: torch.empty(0, dtype=torch.int32).set_(batch.untyped_storage()),
+        "nothing": lambda batch: batch[0, :3].clone(),
+    }[part]
+    dataset = Items(lambda index: torch.full((2**18,), index // 2, dtype=torch.int32), 40)
+    loader = started(WinTorchDL(dataset, 2, strategy=strategy, num_workers=2))
+    kept = [(keep(batch), batch.data_ptr()) for batch in loader]
+    assert all((values == number).all() for number, (values, _) in enumerate(kept))
+    assert (len({address for _, address in kept}) < 20) == (part == "nothing")
+
+
+@pytest.mark.fastai
+@pytest.mark.restarts
+def test_a_worker_leaves_out_large_imports_until_an_item_needs_them():
+    from fastai.vision.all import Resize
+
+    from winloaders import WinDL
+
+    def item(index):
+        from fastai.data.transforms import train_test_split
+
+        torchvision = sys.modules["torchvision"]
+        loaded = [name in sys.modules for name in ("torchvision.models", "torchvision.ops", "sklearn")]
+        if index:
+            assert "resnet18" in vars(torchvision.models) and not hasattr(torchvision, "nothing")
+            return float(torchvision.ops.box_area(torch.tensor([[0, 0, 2, 3]]))), train_test_split(
+                [1, 2], shuffle=False
+            )
+        return loaded
+
+    shutdown()
+    stock = WinDL(range(4), after_item=Resize(8), strategy="spawn", num_workers=1)
+    stock.start_workers()
+    loader = WinTorchDL(Items(item, 2), None, strategy="spawn", num_workers=1, worker_init_fn=lambda _: None)
+    assert list(loader) == [[False] * 3, [6.0, [[1], [2]]]]

@@ -8,6 +8,7 @@ __all__ = ['FolderImages']
 # %% ../../nbs/api/8_adapters/08_folders.ipynb #bc46ade0
 import tempfile
 from collections import deque
+from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,7 @@ def _through_known_steps(pixels: Pixels, steps: deque[Any]) -> Any:
 
 # %% ../../nbs/api/8_adapters/08_folders.ipynb #a0e70d22
 _agreed: "WeakKeyDictionary[Any, dict[object, bool]]" = WeakKeyDictionary()  # by dataset
+_LOADERS = folder.default_loader, folder.pil_loader
 
 
 def _agrees_with_torchvision(dataset: Any, steps: list[Any]) -> bool:
@@ -124,14 +126,15 @@ def _obstacle(dataset: Any, steps: list[Any]) -> str:
     "`steps` are the dataset's, if they are to take shortcuts."
     if type(dataset).__getitem__ is not folder.DatasetFolder.__getitem__ or hasattr(dataset, "__getitems__"):
         return f"{type(dataset).__name__} has its own way to make an item"
-    if dataset.loader not in (folder.default_loader, folder.pil_loader):
+    if dataset.loader not in _LOADERS:
         return "the dataset has its own loader function"
     used = folder.DatasetFolder.__getitem__, dataset.loader, folder.pil_loader
     if any(getattr(function, "__globals__", None) is not vars(folder) for function in used):
         return "torchvision's way to open an image is patched"
     if getattr(Image.open, "__globals__", None) is not vars(Image):
         return "Image.open is patched"
-    answers, kinds = _agreed.setdefault(dataset, {}), tuple(step.__class__ for step in steps)
+    answers = _agreed.setdefault(dataset, {}) if isinstance(dataset, Hashable) else {}
+    kinds = tuple(step.__class__ for step in steps)
     if kinds not in answers:
         answers[kinds] = _agrees_with_torchvision(dataset, steps)
     return "" if answers[kinds] else "torchvision treats images in a way that we don't know"
@@ -158,6 +161,8 @@ class FolderImages:
         while type(dataset) is Subset:
             index = dataset.indices[index]
             dataset = dataset.dataset
+        if dataset.loader not in _LOADERS:  # a `worker_init_fn` may have set it
+            return dataset[index]
         path, target = dataset.samples[index]
         steps = deque(_steps_of(dataset.transform))
         shrinking = _shrinking_of(steps[0]) if self.fast and self.resizes and steps else None

@@ -7,7 +7,7 @@ __all__ = ['DEFERRED', 'deferring']
 
 # %% ../../nbs/api/1_system/16_light_imports.ipynb #d2428506
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -28,26 +28,39 @@ def _call(module: str, function: str, /, *arguments: Any, **keywords: Any) -> An
 
 class _Placeholder(ModuleType):
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and sys.modules.get(self.__name__) is self:
+        if name.startswith("__"):
             raise AttributeError(name)
-        self.withdraw()
+        _withdraw(self)
         return getattr(import_module(self.__name__), name)
 
-    def withdraw(self) -> None:
-        if sys.modules.get(self.__name__) is self:
-            del sys.modules[self.__name__]
+
+def _submodule(package: str, name: str) -> ModuleType:
+    if f"{package}.{name}" not in DEFERRED:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return import_module(f"{package}.{name}")
+
+
+def _withdraw(placeholder: _Placeholder) -> None:
+    "A package that has taken it as an attribute imports the real one on demand."
+    if sys.modules.get(placeholder.__name__) is placeholder:
+        del sys.modules[placeholder.__name__]
+    package, _, name = placeholder.__name__.rpartition(".")
+    variables = vars(sys.modules[package]) if package in sys.modules else {}
+    if variables.get(name) is placeholder:
+        del variables[name]
+        variables.setdefault("__getattr__", partial(_submodule, package))
 
 
 @contextmanager
-def deferring(modules: Mapping[str, Sequence[str]] = DEFERRED) -> Iterator[None]:
-    "An import that needs a submodule of one of `modules` fails inside the block, and must be repeated after it."
-    placeholders = [_Placeholder(name) for name in modules if name not in sys.modules]
+def deferring() -> Iterator[None]:
+    "An import that needs a submodule of one of `DEFERRED` fails inside the block, and must be repeated after it."
+    placeholders = [_Placeholder(name) for name in DEFERRED if name not in sys.modules]
     try:
         for placeholder in placeholders:
             name = placeholder.__name__
-            vars(placeholder).update({function: partial(_call, name, function) for function in modules[name]})
+            vars(placeholder).update({function: partial(_call, name, function) for function in DEFERRED[name]})
             sys.modules[name] = placeholder
         yield
     finally:
         for placeholder in placeholders:
-            placeholder.withdraw()
+            _withdraw(placeholder)
