@@ -5,6 +5,7 @@ import gzip
 import io
 import os
 import sqlite3
+import sys
 import tarfile
 import threading
 import time
@@ -16,6 +17,7 @@ import pytest
 from support import Items, linux_only, posix_only, started, values
 
 from winloaders import WinTorchDL, WorkerFallbackWarning
+from winloaders.system.frames import thread_frames
 
 pytestmark = pytest.mark.core
 RECORDS = b"".join(b"%04d" % (7 * index) for index in range(64))
@@ -227,3 +229,30 @@ def test_a_file_that_was_replaced_since_it_was_opened_gives_the_old_data(kind, t
     dl = started(WinTorchDL(data, 4, strategy="spawn", num_workers=2))
     assert values(dl) == list(range(0, 448, 7))
     assert dl.plan.strategy in (["spawn"] if kind is memmap_slice else ["threads", "serial"])
+
+
+@pytest.mark.parametrize("kind", [binary_file, text_file])
+@pytest.mark.parametrize("strategy", ["threads", "spawn"])
+def test_a_second_loader_leaves_alone_a_file_that_threads_are_reading(kind, strategy, tmp_path, own):
+    (path := tmp_path / "data").write_bytes(RECORDS)
+    file, intruders = own(path.open("rb", buffering=0) if kind is binary_file else path.open()), []
+
+    def read(index):
+        file.seek(4 * (index % 64))
+        time.sleep(0.004)
+        return int(file.read(4))
+
+    def watch(frame, event, function):
+        if event == "c_call" and getattr(function, "__self__", None) is file and function.__name__ in ("seek", "tell"):
+            others = [top for thread, top in thread_frames().items() if thread != threading.get_ident()]
+            intruders.extend(frame.f_code.co_name for top in others if top.f_code is read.__code__)
+
+    first = iter(started(WinTorchDL(Items(read, 256), 4, strategy="threads", num_workers=2, prefetch_factor=32)))
+    batches = [next(first) for _ in range(6)]
+    sys.setprofile(watch)
+    try:
+        second = list(WinTorchDL(Items(read, 24), 4, strategy=strategy, num_workers=2))
+    finally:
+        sys.setprofile(None)
+    assert values([*batches, *first]) == 4 * list(range(0, 448, 7)) and values(second) == list(range(0, 168, 7))
+    assert not intruders

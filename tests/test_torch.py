@@ -145,7 +145,7 @@ def test_a_worker_with_state_is_not_replayed():
 
 def test_it_looks_like_a_torch_loader():
     dl = WinTorchDL(Items(abs), 5, strategy="threads", num_workers=2)
-    assert list(inspect.signature(WinTorchDL).parameters)[:-4] == list(inspect.signature(DataLoader).parameters)
+    assert list(inspect.signature(WinTorchDL).parameters)[:-6] == list(inspect.signature(DataLoader).parameters)
     assert len(dl) == len(iter(dl)) == 13 and dl.num_workers == 2
     assert type(pickle.loads(pickle.dumps(dl))) is DataLoader and copy.deepcopy(dl).plan == dl.plan
     dl.num_workers = 0

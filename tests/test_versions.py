@@ -38,7 +38,7 @@ def test_all_that_the_package_imports_is_required():
                 imported.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module)
-    only_if_present = {"h5py", "lmdb", "nbdev", "annotationlib"}
+    only_if_present = {"h5py", "lmdb", "torchvision", "nbdev", "annotationlib"}
     libraries = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names - only_if_present
     homes = metadata.packages_distributions()
     assert {homes[name][0].lower().replace("_", "-") for name in libraries - {"winloaders"}} == REQUIRED.keys()

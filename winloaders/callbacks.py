@@ -95,7 +95,9 @@ class AutoWorkersCallback(TimesWorkers, PicklesAsPlain):
 
     def _benchmark(self, strategies: list[str] | None, counts: list[int] | None, seconds: float, model: Any) -> Timings:
         loaders = self._loaders()
-        return loaders.benchmark_workers(strategies, counts, seconds, self.learn.model if model is None else model)
+        return loaders.benchmark_workers(
+            strategies, counts, seconds, model=self.learn.model if model is None else model
+        )
 
     @property
     def skipped(self) -> list[Any]:

@@ -308,7 +308,7 @@ def benchmark(
 ) -> Timings:
     "`benchmark_workers`, for any fastai or torch loader."
     if isinstance(made := convert(loader, {}), WinTorchDL):
-        return made.benchmark_workers(strategies, counts, seconds, model)
+        return made.benchmark_workers(strategies, counts, seconds, model=model)
     with on_a_copy(_working_part(made)) as guarded:
         return time_workers(made, partial(convert, made), guarded, strategies, counts, seconds, model)
 

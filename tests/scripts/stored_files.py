@@ -141,11 +141,14 @@ def read():
 
     for name, (home, before) in stored("public").items():
         now = dict(signatures(name, getattr(importlib.import_module(home), name)))
-        for key, parameters in before.items():  # a later release may add options
-            added = [
-                p for p in now[key] if p not in parameters and p[1].name == "KEYWORD_ONLY" and "_empty" not in p[2]
-            ]
-            assert [p for p in now[key] if p not in added] == parameters, key
+        for (
+            key,
+            parameters,
+        ) in before.items():  # a later release may add options, and give defaults where there were none
+            required = {p[:2]: p for p in parameters if "_empty" in p[2]}
+            present = [required.get(p[:2], p) for p in now[key]]
+            added = [p for p in present if p not in parameters and p[1].name == "KEYWORD_ONLY" and "_empty" not in p[2]]
+            assert [p for p in present if p not in added] == parameters, key
     print("same names")
 
     learn = load_learner("export.pkl")

@@ -114,8 +114,8 @@ class _Finished:
         return torch.from_numpy(self.planes).as_subclass(self.kind._tensor_cls)
 
 # %% ../../nbs/api/8_adapters/16_images.ipynb #ac568fed
-class ImageSteps:
-    "Makes the items of `loader`, unless there is an `obstacle`."
+class _KnownSteps:
+    "The steps of `loader` that have shortcuts, and any `obstacle` to those."
 
     def __init__(self, loader: Any, fast: bool = False, store: Store | None = None, stacked: bool = False) -> None:
         self.loader, self.fast, self.store = loader, fast, store
@@ -194,6 +194,10 @@ class ImageSteps:
             size += pixels * len(kind._open_args["mode"])
         return max(reductions), size
 
+# %% ../../nbs/api/8_adapters/16_images.ipynb #7630e708
+class ImageSteps(_KnownSteps):
+    "Makes the items of `loader`, unless there is an `obstacle`."
+
     def create_item(self, index: Any) -> Any:
         if not (self.readers and type(self.loader.dataset) is Datasets and is_indexer(index)):
             return self.loader.create_item(index)
@@ -241,7 +245,10 @@ class ImageSteps:
                 image = step(image, split_idx=pipeline.split_idx)
                 if lap:
                     lap(name_of_step(step))
-            return _Finished(image.planes(), image._kind).as_tensor(), *item[1:]
+            tensor = _Finished(image.planes(), image._kind).as_tensor()
+            if lap:
+                lap("ToTensor")
+            return tensor, *item[1:]
         for step in pipeline.fs:
             if (role := self._role(step)) != "stands by":
                 item = _each_part({"resizes": self._as_photo, "converts": _as_tensor, "": _as_image}[role], item)

@@ -160,7 +160,7 @@ class TorchJob(Job):
     def overrides(self) -> dict[type, Callable[[Any], Any]]:
         return framework_reducers()
 
-
+# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #c0ede0c8
 def _is_plain_sampler(sampler: object) -> bool:
     return (
         sampler is None or type(sampler) in (list, tuple, range) or type(sampler).__module__.startswith("torch.utils")

@@ -28,7 +28,7 @@ from ..planning.verdicts import Demote, Recheck, Verdict
 from ..snapshot.native import opaque_in
 from ..snapshot.shared import shared_in
 from ..work.job import Task, describe_position
-from ..work.runner import Runner, RunnerHere
+from ..work.runner import Runner, RunnerHere, sharing_lock
 from ..work.seeding import GLOBAL_GENERATORS, preserved
 from ..work.thread_rng import own_generators
 
@@ -150,7 +150,8 @@ class Inquiry:
         while len(found) < len(trials):
             if found and self._executor.traits.outlives_epoch:  # there is only one
                 renew_spawned()
-            executor = type(self._executor)(epoch.job, epoch.graph, epoch.settings, epoch.planner.pipeline)
+            snapshot = partial(type(self._executor), epoch.job, epoch.graph, epoch.settings, epoch.planner.pipeline)
+            executor = sharing_lock.run(snapshot)
             with epoch.supervised(executor, min(len(trials), epoch.planner.plan.num_workers), fresh=True) as supervisor:
                 supervisor.wait_for_all()
                 for slot, trial in zip(range(supervisor.session.size), trials[len(found) :]):

@@ -202,6 +202,7 @@ class TimesWorkers:
         strategies: list[str] | None = None,  # Default: all that this OS has
         num_workers: list[int] | None = None,  # The counts to try. Default: powers of two, up to the cores
         seconds: float = 3,  # For each timing
+        *,
         model: Any = None,  # To time its training step too, on a copy
     ) -> Any:
         "Time strategies and worker counts on a copy of the training data, and print the options to use."

@@ -29,7 +29,7 @@ from ..planning.plan import Cost, WorkerPlan, commit_of_one, plan_for, serial_pl
 from ..planning.verdicts import Findings, Verdict
 from ..system.machine import Machine
 from ..work.job import Job
-from ..work.runner import EpochSettings
+from ..work.runner import EpochSettings, sharing_lock
 
 # %% ../../nbs/api/7_engine/06_planner.ipynb #e667bbe9
 @dataclass(eq=False)
@@ -255,7 +255,8 @@ def _best(
         if not plan.num_workers:
             return plan, passed, None
         try:
-            executor = EXECUTORS[plan.strategy](job, graph, settings, planner.pipeline)
+            # A snapshot asks each open file for its position, and another loader's threads may be reading one.
+            executor = sharing_lock.run(partial(EXECUTORS[plan.strategy], job, graph, settings, planner.pipeline))
         except (RuledOut, MemoryError) as error:
             causes.append(error.cause if isinstance(error, RuledOut) else no_room(plan._traits))
             continue

@@ -181,7 +181,7 @@ class Spawned(Executor):
         self.used_before = any(owner.used for owner in list(_spawned.pool.owners.values()))
         pickled, memory = self._pickled, self._memory
         try:
-            records, version = pickled.seal()
+            records, version = sharing_lock.run(pickled.seal)
         except MemoryError:
             raise RuledOut(no_room(self.traits, self.array_bytes)) from None
         room = psutil.virtual_memory()

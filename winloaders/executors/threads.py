@@ -117,6 +117,34 @@ class ThreadWorker(Worker):
         return "".join(traceback.format_stack(frame, limit=12)).rstrip() if frame else ""
 
 # %% ../../nbs/api/6_executors/7_threads.ipynb #1cae1eb9
+@contextmanager
+def _keeping_positions(handles: list[Any]) -> Iterator[None]:
+    "Another loader's threads may be reading the same files, so those are only touched under the lock."
+    positions: list[tuple[Any, int]] = []
+
+    def note() -> None:
+        for file in handles:
+            with suppress(OSError):
+                if isinstance(file, io.IOBase) and not file.writable():
+                    positions.append((file, file.tell()))
+
+    def go_back() -> None:
+        for file, position in positions:
+            file.seek(position)
+
+    if not handles:
+        yield
+        return
+    sharing_lock.run(note)
+    try:
+        yield
+    except BaseException:
+        with suppress(TimeoutError):  # a thread that hangs may have the lock
+            sharing_lock.run(go_back, seconds=1)
+        raise
+    sharing_lock.run(go_back)
+
+
 @dataclass
 class _Memory:
     "What a loader's first items were seen to write to, inside a library."
@@ -174,12 +202,7 @@ class Threaded(Executor):
     @contextmanager
     def trial(self) -> Iterator[None]:
         "A repeat must take nothing from the user's global generators, nor from a file that is read in order."
-        with ExitStack() as stack:
-            stack.enter_context(preserved(GLOBAL_GENERATORS))
-            for file in open_handles(self._copies.shared):
-                with suppress(OSError):
-                    if isinstance(file, io.IOBase) and not file.writable():
-                        stack.callback(file.seek, file.tell())
+        with preserved(GLOBAL_GENERATORS), _keeping_positions(open_handles(self._copies.shared)):
             before = list(map(get_state, GLOBAL_GENERATORS))
             yield
             moved = before != list(map(get_state, GLOBAL_GENERATORS))

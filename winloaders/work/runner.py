@@ -8,6 +8,7 @@ __all__ = ['Record', 'Result', 'sharing_lock', 'EpochSettings', 'Progress', 'Can
 
 # %% ../../nbs/api/3_work/7_runner.ipynb #7f38d707
 import bdb
+import math
 import threading
 import time
 import traceback
@@ -176,14 +177,16 @@ class SharingLock:
     def __exit__(self, *error: object) -> None:
         self._held.locks.pop().release()
 
-    def run(self, work: Callable[[], Result]) -> Result:
+    def run(self, work: Callable[[], Result], seconds: float = math.inf) -> Result:
         "Do `work` under the lock, if threads need that. For the user's thread, which an interrupt may stop anywhere."
         lock: Any = self._lock
         if not self.holders or lock._is_owned():
             return work()
+        deadline = time.monotonic() + seconds
         try:
             while not (lock := self._lock).acquire(timeout=0.1):
-                pass
+                if time.monotonic() > deadline:
+                    raise TimeoutError
             return work()
         finally:
             while lock._is_owned():
