@@ -153,6 +153,16 @@ def test_a_write_that_is_cut_short_leaves_nothing():
     assert Store().usage() == (0, 0)
 
 
+def test_a_generation_ends_once_however_many_ask():
+    store = Store(group="function")
+    assert store.put("key", 0, b"data") and store.generation() == 0
+    seen = []
+    for ended in 0, 0, 1, 0, 1:
+        store.renew(ended)
+        seen.append(store.generation())
+    assert seen == [1, 1, 2, 2, 2]
+
+
 @posix_only
 def test_it_is_private():
     (store := Store()).put("rose", 1, b"red")

@@ -47,7 +47,7 @@ class _Tally:
     since: float = 0  # when that began
     latest: float = 0  # the end of the latest call
     trusted: set[float] = field(default_factory=set)  # the epochs of which an entry has passed
-    generations: list[object] = field(default_factory=list)  # of the function's entries, that this process has seen
+    generations: list[int] = field(default_factory=list)  # of the function's entries, that this process has seen
     misses: int = 0
     unstable: int = 0  # calls in a row that changed their own identity
     keying: float = 0  # seconds, in the misses
@@ -69,7 +69,7 @@ class _Tally:
         self.trusted.add(epoch)
         self.passed += epoch < self.since
 
-    def notice(self, generation: object, name: str) -> None:
+    def notice(self, generation: int, name: str) -> None:
         "Whichever process has found the entries stale, the main one says so."
         if generation not in self.generations:
             self.generations.append(generation)
@@ -208,7 +208,7 @@ class _CachedCall:
         try:
             return _compute(self._make, entry.identity, self._name, repeats=1 if tally.computing else 8)
         except _Draws as error:
-            entry.store.renew()  # earlier calls may have agreed by chance
+            entry.store.renew(entry.store.generation())  # earlier calls may have agreed by chance
             tally.generations.append(entry.store.generation())
             raise ValueError(str(error)) from None
         finally:
@@ -216,8 +216,7 @@ class _CachedCall:
 
     def _replace(self, entry: _Entry, result: Any, observed: Observed) -> Any:
         "The stored result is stale, and so may all the others be."
-        if entry.store.generation() == entry.generation:  # or else another process has found that
-            entry.store.renew()
+        entry.store.renew(entry.generation)
         entry.generation = entry.store.generation()
         if not nearly_equal(result, self._computed(entry)[0]):
             self._tally.off = True

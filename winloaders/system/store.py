@@ -223,14 +223,18 @@ class Store:
             "To keep more, raise WINLOADERS_CACHE_GB."
         )
 
-    def generation(self) -> FileVersion | None:
-        "A value that `renew` changes."
-        return file_version(f"{self._own}/generation")
+    def generation(self) -> int:
+        "How often the group has been renewed."
+        version = file_version(f"{self._own}/generation")
+        return version[0] if version else 0
 
-    def renew(self) -> None:
-        "Start a new generation of the group. Unlike removing its entries, a kill can't leave that half done."
-        with suppress(OSError), open(f"{self._own}/generation", "ab") as file:
-            file.write(b".")
+    def renew(self, ended: int) -> None:
+        "End that generation, once, however many processes ask. Unlike removing entries, it is never half done."
+        with suppress(OSError):
+            descriptor = os.open(f"{self._own}/generation", os.O_WRONLY | os.O_CREAT, 0o600)
+            with open(descriptor, "wb") as file:
+                file.seek(ended)
+                file.write(b".")
 
     def usage(self) -> tuple[int, int]:
         "How many files it has, and their bytes."
