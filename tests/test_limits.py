@@ -7,6 +7,7 @@ import re
 import socket
 import tempfile
 import warnings
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import Items, eventually, linux_only, posix_only, started, values
+from support import STRATEGIES, Items, eventually, linux_only, posix_only, started, values
 
 import winloaders
 from winloaders import WinTorchDL, WorkerFallbackWarning
@@ -137,3 +138,25 @@ def test_the_memory_of_large_batches_is_given_back_when_idle(witness):
         assert ends == tuple(range(20)) and max(sizes) > 32
         assert eventually(lambda: shared_mib() < 32)
     witness.confirm("spawn")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_dropped_dataset_is_freed_even_if_its_class_refers_to_it(strategy, witness):
+    def load():
+        class Rows:
+            def __len__(self):
+                return 64
+
+            def __getitem__(self, index):
+                return self(index)
+
+            def __call__(self, index):
+                return witness(index)
+
+        Rows.latest = Rows()
+        assert values(started(WinTorchDL(Rows.latest, 4, strategy=strategy, num_workers=2))) == ALL
+        return weakref.ref(Rows.latest)
+
+    dataset = load()
+    witness.confirm(strategy)
+    assert eventually(lambda: gc.collect() >= 0 and dataset() is None)

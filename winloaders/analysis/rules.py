@@ -7,6 +7,7 @@ __all__ = ['open_handles', 'writable_maps', 'consumed', 'causes_in', 'shape_of']
 
 # %% ../../nbs/api/4_analysis/08_rules.ipynb #7e84e2c0
 import types
+import weakref
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -76,11 +77,11 @@ def _against_sources(graph: ObjectGraph) -> list[Cause]:
 
 # %% ../../nbs/api/4_analysis/08_rules.ipynb #83c09bbc
 def shape_of(graph: ObjectGraph) -> object:
-    "A value that changes when a transform is added or any of the user's code is defined again."
-    code = frozenset(getattr(part, "__code__", part) for part in graph.users_code())
+    "A value that changes when a transform is added or any of the user's code is defined again. It keeps no data alive."
+    code = frozenset(getattr(part, "__code__", None) or weakref.ref(part) for part in graph.users_code())
     transforms = Counter(
         {
-            kind: 1 if is_users(kind) else len(group)
+            weakref.ref(kind): 1 if is_users(kind) else len(group)
             for kind, group in graph.groups.items()
             if kind.__module__ not in ("builtins", "weakref")  # pandas makes weak references as it goes
             if not issubclass(kind, type) and callable(group[0])
