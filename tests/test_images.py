@@ -187,6 +187,18 @@ def test_an_item_that_anyone_sees_has_stocks_layout(seer, fast, files):
     assert ours.stride() == stock.stride() and decibels(ours, stock) >= 38
 
 
+@pytest.mark.core
+def test_a_finished_image_is_right_where_a_step_holds_its_own_method(files, tmp_path):
+    """As every random step of fastai 2.8.1 does."""
+    valid = loaders(files[:2], Resize(33)).valid
+    step = valid.after_item.fs[0]
+    step.before_call = step.before_call
+    stock = outcomes(valid.do_item, valid)
+    step.pcts = 0, 0  # as training leaves it
+    assert_same(outcomes(shortcut(valid, cache_images=tmp_path), valid), stock)
+    assert Store(tmp_path).usage()[0] == len(stock)
+
+
 @pytest.mark.parametrize("fast", [False, True])
 def test_only_what_draws_nothing_is_kept_finished(fast, files, tmp_path):
     """One store serves every pipeline in turn, and then again."""

@@ -224,8 +224,9 @@ class ImageSteps(_KnownSteps):
         if found := entry.get():
             return _Finished(found[0], kind)
         image = self._read(path, kind, None)
-        for step in resizers:
-            image = copy.copy(step)(image, split_idx=split)  # threads may share a step, which notes its box on itself
+        # Threads may share a step, which notes its box on itself. In fastai 2.8.1 a shallow copy notes it there too.
+        for step in copy.deepcopy(resizers):
+            image = step(image, split_idx=split)
         entry.put(planes := image.planes(), planes[0].size)
         return _Finished(planes, kind)
 
