@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import time
 from contextlib import suppress
 from itertools import islice
 
@@ -339,7 +340,14 @@ class Resumable(Counting):
         self.done = state["done"]
 
 
+class Negated(WinDL):
+    def create_batches(self, samples):
+        for batch in super().create_batches(samples):
+            yield -batch * torch.rand(())
+
+
 STREAMS = {
+    "own batches": lambda: Negated(Resumable(), 2, indexed=False),
     "here": lambda: WinTorchDL(Resumable(), 2),
     "fastai": lambda: WinDL(Resumable(), 2, indexed=False),
     "workers": lambda: WinTorchDL(Resumable(), 2, strategy="spawn", num_workers=2),
@@ -364,6 +372,89 @@ def test_a_stream_needs_its_own_state_and_its_worker_count():
     next(iter(loader := STREAMS["here"]()))
     with pytest.raises(ValueError, match="number of workers is 0, not 2"):
         STREAMS["workers"]().load_state_dict(loader.state_dict())
+
+
+class Buffered(IterableDataset):
+    """Its state is large and slow to copy. It shuffles with the generator that the model draws from too."""
+
+    def __init__(self, seeded=True, interrupted_at=None):
+        self.read, self.buffer, self.copies = 0, [], 0
+        self.seeded, self.interrupted_at = seeded, interrupted_at
+
+    def __iter__(self):
+        worker = info.id if (info := get_worker_info()) else 0
+        while self.read < 21 or self.buffer:
+            while self.read < 21 and len(self.buffer) < 6:
+                self.buffer.append(self.read)
+                self.read += 1
+            if self.read == self.interrupted_at:
+                raise KeyboardInterrupt
+            noise = 0 if self.seeded else random.SystemRandom().randrange(2**40)
+            yield torch.tensor([worker, self.buffer.pop(torch.randint(len(self.buffer), ())), noise])
+        self.read = 0
+
+    def state_dict(self):
+        time.sleep(0.15)
+        self.copies += 1
+        return {"read": self.read, "buffer": self.buffer, "ballast": torch.zeros(40_000)}
+
+    def load_state_dict(self, state):
+        self.read, self.buffer = state["read"], state["buffer"]
+
+
+BUFFERED = {
+    "here": lambda **given: WinTorchDL(Buffered(**given), 2),
+    "fastai": lambda **given: WinDL(Buffered(**given), 2, indexed=False),
+    "fastai with a length": lambda **given: WinDL(Buffered(**given), 2, indexed=False, n=19),
+    "workers": lambda **given: WinTorchDL(Buffered(**given), 2, strategy="spawn", num_workers=2),
+}
+
+
+@pytest.mark.parametrize("kind", ["here", "fastai"])
+def test_a_large_state_is_not_copied_for_each_batch(kind):
+    loader = BUFFERED[kind]()
+    assert len(list(loader)) == 11
+    assert loader.dataset.copies == 1
+
+
+@pytest.mark.parametrize("kind", BUFFERED)
+def test_a_stream_goes_on_from_between_two_copies(kind):
+    set_seed(0)
+    train(islice(batches := iter(loader := BUFFERED[kind]()), 6))
+    state = stored(loader.state_dict())
+    assert state["version"] == 2 and all(part["steps"] for part in state["epoch"]["streams"])
+    expected = train(batches)
+    for _ in range(2):  # the second is saved by a loader that has caught up, before it has copied again
+        set_seed(1)
+        (restored := BUFFERED[kind]()).load_state_dict(state)
+        assert_same(train(islice(batches := iter(restored), 1)), expected[:1])
+        state, expected = stored(restored.state_dict()), expected[1:]
+        assert_same(train(batches), expected)
+
+
+def test_a_loader_that_cuts_its_own_batches_goes_on_from_the_latest():
+    train(islice(batches := iter(loader := Twice(Buffered(), 8, indexed=False)), 2))
+    (restored := Twice(Buffered(), 8, indexed=False)).load_state_dict(loader.state_dict())
+    expected = train(batches)
+    assert_same(train(restored), expected)
+
+
+@pytest.mark.parametrize("kind", ["here", "fastai"])
+def test_a_save_after_ctrl_c_in_the_middle_of_a_batch_loses_no_item(kind):
+    loader, seen = BUFFERED[kind](interrupted_at=13), []
+    with pytest.raises(KeyboardInterrupt):
+        seen.extend(loader)
+    assert len(seen) == 3 and loader.dataset.read - len(loader.dataset.buffer) == 7
+    (restored := BUFFERED[kind]()).load_state_dict(stored(loader.state_dict()))
+    assert sorted(torch.cat([*seen, *restored])[:, 1].tolist()) == list(range(21))
+
+
+@pytest.mark.parametrize("kind", ["here", "fastai", "workers"])
+def test_a_stream_that_does_not_repeat_itself_from_its_state_is_loud(kind):
+    list(islice(iter(loader := BUFFERED[kind](seeded=False)), 4))
+    (restored := BUFFERED[kind](seeded=False)).load_state_dict(loader.state_dict())
+    with pytest.warns(WorkerWarning, match="other batches from its state"):
+        list(restored)
 
 
 def test_a_fit_that_is_killed_in_mid_epoch_sees_the_same_batches(tmp_path):

@@ -113,8 +113,22 @@ class _Iteration(ResumableLoader):
         record.rewind(sources)
         return record
 
-    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
-        yield from recorded(self, self._planner, self._begin_epoch(), (), lambda *_: batches, own_cuts=True)
+    def _counted(self: Any, batches: Iterator[Any]) -> Iterator[Any]:
+        record = self._begin_epoch()
+
+        def load(samples: Iterable[Any], cursor: Cursor) -> Iterator[Any]:
+            if record.start.batches and not self.indexed:  # the saved run had set its epoch up, which draws
+                record.note_present()
+            yield from batches
+
+        yield from recorded(self, self._planner, record, (), load, own_cuts=True)
+
+    def sample(self: Any) -> Iterable[Any]:
+        "fastai calls it when it has set an epoch up."
+        record = self._planner.bookmark.record
+        if record and not self.indexed and self._counts_in_iter and record.start.batches:
+            record.return_to_present()
+        return super().sample()  # type: ignore[misc]
 
     def _note_bypass(self) -> None:
         if overrides(self, "__iter__") and not _peeking():

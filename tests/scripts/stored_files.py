@@ -70,10 +70,31 @@ class Noise:
         return index, random.random()
 
 
+class NoiseStream(torch.utils.data.IterableDataset):
+    done = 0
+
+    def __iter__(self):
+        while self.done < 40:
+            self.done += 1
+            yield self.done, random.random()
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
 def resumable_loaders():
-    """A torch loader and a fastai one, each with an order and random items."""
+    """torch's and fastai's loaders with random items, in a random order or from a stream."""
     options = {"strategy": "threads", "num_workers": 2}
-    return {"torch": WinTorchDL(Noise(), 4, shuffle=True, **options), "fastai": WinDL(Noise(), 4, True, **options)}
+    return {
+        "torch": WinTorchDL(Noise(), 4, shuffle=True, **options),
+        "fastai": WinDL(Noise(), 4, True, **options),
+        "torch stream": WinTorchDL(NoiseStream(), 4),
+        "fastai stream": WinDL(NoiseStream(), 4, indexed=False),
+    }
 
 
 def two_epochs(first, loader):
@@ -141,10 +162,8 @@ def read():
 
     for name, (home, before) in stored("public").items():
         now = dict(signatures(name, getattr(importlib.import_module(home), name)))
-        for (
-            key,
-            parameters,
-        ) in before.items():  # a later release may add options, and give defaults where there were none
+        # A later release may add options, and give defaults where there were none.
+        for key, parameters in before.items():
             required = {p[:2]: p for p in parameters if "_empty" in p[2]}
             present = [required.get(p[:2], p) for p in now[key]]
             added = [p for p in present if p not in parameters and p[1].name == "KEYWORD_ONLY" and "_empty" not in p[2]]

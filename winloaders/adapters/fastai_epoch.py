@@ -6,7 +6,6 @@
 __all__ = ['Load', 'order_sources', 'on_engine', 'as_stock', 'recorded']
 
 # %% ../../nbs/api/8_adapters/18_fastai_epoch.ipynb #fe5907c0
-import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -21,8 +20,9 @@ from .fastai_job import LoaderJob
 from ..engine import loading
 from ..engine.pinning import pinner
 from ..engine.planner import Planner
-from ..engine.resume import EpochRecord, Reached, Sources, stream_state
+from ..engine.resume import EpochRecord, Reached, Sources, Trail
 from ..engine.tasks import Cursor
+from ..engine.tracking import Tracker, catch_up
 from ..work.seeding import epoch_seed
 
 # %% ../../nbs/api/8_adapters/18_fastai_epoch.ipynb #830aabcc
@@ -65,6 +65,19 @@ def _noted(indices: Iterable[Any], head: list[Any]) -> Iterator[Any]:
         yield index
 
 
+def _tracked(
+    batches: Iterator[Any], dataset: Any, cursor: Cursor, own_cuts: bool, trails: list[Trail]
+) -> Iterator[Any]:
+    "The batches of the stream `dataset`. The one entry of `trails` leads to the latest."
+    tracker = Tracker(may_step=not own_cuts)  # a loader's own code may hold items back, which a copy would miss
+    tracker.before_batch()
+    for batch in batches:
+        trails[0] = trails[0].then(tracker.after_batch(batch, dataset, position=cursor.position))
+        yield batch
+        del batch  # or it would live while the next is made
+        tracker.before_batch()
+
+
 def recorded(
     loader: Any, planner: Planner, record: EpochRecord, samples: Iterable[Any], load: Load, own_cuts: bool
 ) -> Iterator[Any]:
@@ -72,21 +85,26 @@ def recorded(
     head: list[Any] = []
     start, stream, rest = record.start, not loader.indexed, iter(samples)
     samples = chain(_noted(islice(rest, _HEAD), head), rest)
+    saved = (start.streams[0].saved() if start.streams else None) or {}
     remade = start.batches if own_cuts and not stream else 0
-    cursor = Cursor() if remade else Cursor(start.batches, start.items)
+    cursor = Cursor() if remade else Cursor(start.batches, saved.get("position", start.items))
     try:
         deque(islice(samples, cursor.position), maxlen=0)
-        for saved in filter(None, start.streams):
-            loader.dataset.load_state_dict(pickle.loads(saved)["dataset"])
+        if saved:
+            loader.dataset.load_state_dict(saved["dataset"])
         batches = iter(load(samples, cursor))
         deque(islice(batches, remade), maxlen=0)
+        catch_up(saved.get("steps", ()), batches)
     finally:
         record.return_to_present()
         planner.bookmark.go_on()
     record.arrive(None if own_cuts else head[: start.items], order_sources(loader))
+    trails = [Trail()] if stream else []
+    if stream:
+        batches = _tracked(batches, loader.dataset, cursor, own_cuts, trails)
 
     def reached(count: int) -> Reached:
         indices = None if own_cuts else head[: cursor.position]
-        return Reached(count, cursor.position, indices, [stream_state(loader.dataset)] if stream else ())
+        return Reached(count, cursor.position, indices, tuple(trails))
 
     yield from planner.bookmark.hand_out(record, batches, reached)

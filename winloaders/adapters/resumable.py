@@ -14,7 +14,7 @@ from typing import Any
 from .frameworks import asked_by_accelerate, lightning_loop, lightning_progress
 from ..engine.loading import EngineLoader
 from ..engine.notices import warn_of_difference
-from ..engine.resume import VERSION, Sources, State
+from ..engine.resume import VERSION_WITH_STEPS, Sources, State
 from ..errors import WorkerError
 
 # %% ../../nbs/api/8_adapters/03_resumable.ipynb #c5a73530
@@ -29,8 +29,10 @@ def check_version(state: Any, key: str) -> None:
     "Raise unless this release can read `state`, which should have `key`."
     if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
         raise ValueError("This is not a state from a winloaders loader's state_dict().")
-    if state["version"] > VERSION:
-        raise ValueError(f"This state has version {state['version']}, and we read up to {VERSION}. Upgrade winloaders.")
+    if state["version"] > VERSION_WITH_STEPS:
+        raise ValueError(
+            f"This state has version {state['version']}, and we read up to {VERSION_WITH_STEPS}. Upgrade winloaders."
+        )
     if key not in state:
         raise ValueError("Load a DataLoaders' state into a DataLoaders, and a loader's into a loader.")
 

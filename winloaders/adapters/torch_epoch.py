@@ -105,7 +105,7 @@ def _epoch(
     batches = _batches(loader, planner, job, chain(first, sampled), Cursor(record.start.batches, position), turns)
 
     def reached(count: int) -> Reached:
-        return Reached(count, 0, ahead.popleft() if ahead else None, turns.states, turns.next_slot)
+        return Reached(count, 0, ahead.popleft() if ahead else None, turns.trails, turns.next_slot)
 
     yield from to_the_user(planner, planner.bookmark.hand_out(record, batches, reached))
 

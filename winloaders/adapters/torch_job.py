@@ -6,7 +6,6 @@
 __all__ = ['LoaderIterator', 'folder_images', 'TorchJob', 'is_pipe', 'in_memory', 'WorkerGlobals', 'StatefulJob', 'torch_job']
 
 # %% ../../nbs/api/8_adapters/09_torch_job.ipynb #ba72e3cc
-import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -32,9 +31,10 @@ from .frameworks import framework_reducers, is_persistent
 from .seeders import is_frameworks_seeder, made_for
 from ..analysis.objects import loaded_types, variables_of
 from ..engine.planner import Planner
-from ..engine.resume import stream_state, write_random
+from ..engine.resume import State, Trail, read_random, write_random
 from ..engine.skipping import not_alone
 from ..engine.stateful import Fetch, Fetched, Setup
+from ..engine.tracking import Tracker, catch_up
 from ..errors import WorkerError
 from ..planning.causes import RUNS_A_LOADER, SHARING, Cause
 from ..planning.options import Options
@@ -227,6 +227,7 @@ class StatefulJob(TorchJob):
         self.needs_every_part = self.stream = isinstance(self.dataset, IterableDataset)
         self.at_once &= not self.stream
         self._globals = WorkerGlobals()
+        self._tracker = Tracker()
         self.persistent = is_persistent(loader)
         self.without_processes = _NO_INIT if self.worker_init_fn else _NO_THREADS
 
@@ -262,22 +263,24 @@ class StatefulJob(TorchJob):
             raise WorkerError("The dataset or worker_init_fn raised as the epoch began, so that can't go on.")
         self._turns += 1
         new = not self._is_set_up
+        next_batch = partial(attempt, partial(self._next_batch, request.indices))
         with self._globals.turn() if request.workers else nullcontext():
             try:
                 if request.setup:
-                    self._begin(request, request.setup)
-                made: Fetched = attempt(partial(self._next_batch, request.indices))
+                    self._begin(request, request.setup, next_batch)
+                self._tracker.before_batch()
+                made: Fetched = next_batch()
                 made.was_set_up = new
             except StopIteration:
                 return Fetched(None, False, stopped=True, was_set_up=new)
         more = {"random": self._globals.random} if request.workers else {}
         if self.stream:
-            made.state = stream_state(self.dataset, self._iterator, ended=self._ended, **more)
-        elif more:
-            made.state = pickle.dumps(more)
+            made.trail = self._tracker.after_batch(made.value, self.dataset, self._iterator, ended=self._ended, **more)
+        else:
+            made.trail = Trail.of(more)
         return made
 
-    def _begin(self, request: Fetch, setup: Setup) -> None:
+    def _begin(self, request: Fetch, setup: Setup, next_batch: Callable[[], Fetched]) -> None:
         if setup.shared_seed is not None:
             torch.utils.data.graph_settings.apply_random_seed(
                 self.dataset, torch.Generator().manual_seed(setup.shared_seed)
@@ -289,15 +292,23 @@ class StatefulJob(TorchJob):
             self._is_set_up = True
         elif not request.workers and is_pipe(self.dataset):
             torch.utils.data.graph_settings.apply_sharding(self.dataset, *dataloader._get_distributed_settings())
-        state = pickle.loads(setup.state) if setup.state else {}
+        self._restore(setup.trail.saved() or {}, next_batch, in_worker=request.workers > 0)
+
+    def _restore(self, state: State, next_batch: Callable[[], Fetched], in_worker: bool) -> None:
         if "dataset" in state:
             self.dataset.load_state_dict(state["dataset"])
         if self.stream:
             self._iterator = iter(self.dataset)
         if "iterator" in state:
             self._iterator.load_state_dict(state["iterator"])
-        write_random(state.get("random", ()) if request.workers else ())
-        self._begun, self._ended = True, state.get("ended", False)
+        write_random(state.get("random", ()) if in_worker else ())
+        self._ended, self._tracker = state.get("ended", False), Tracker()
+        if "steps" in state:
+            present = read_random()
+            catch_up(state["steps"], (made.value for made in iter(next_batch, None)))
+            if not in_worker:  # the loop has drawn since the last of them
+                write_random(present)
+        self._begun = True
 
     def make_batch(self, items: list[Any]) -> Any:
         info = _utils.worker._worker_info

@@ -78,7 +78,7 @@ def _against_sources(graph: ObjectGraph) -> list[Cause]:
 # %% ../../nbs/api/4_analysis/08_rules.ipynb #83c09bbc
 def shape_of(graph: ObjectGraph) -> object:
     "A value that changes when a transform is added or any of the user's code is defined again. It keeps no data alive."
-    code = frozenset(getattr(part, "__code__", None) or weakref.ref(part) for part in graph.users_code())
+    code = frozenset(weakref.ref(part) if isinstance(part, type) else part.__code__ for part in graph.users_code())
     transforms = Counter(
         {
             weakref.ref(kind): 1 if is_users(kind) else len(group)
