@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from support import PROCESSES, STRATEGIES, WORKERS, Items, assert_same, started, values
 from torch import nn
 
-from winloaders import WinDataLoaders, WinDL, WinImageDataLoaders
+from winloaders import WinDataLoaders, WinDL, WinImageDataLoaders, WorkerFallbackWarning
 from winloaders.work.seeding import GLOBAL_GENERATORS, get_state
 
 pytestmark = pytest.mark.fastai
@@ -249,3 +249,21 @@ def test_a_change_in_place_to_a_long_list_or_a_large_array_is_seen(strategy, wit
     names[200], table[250, 500] = 0, -250
     assert values(dls.train) == [0 if index in (200, 250) else index for index in range(300)]
     witness.confirm(strategy)
+
+
+def test_a_loaders_own_sample_that_tells_the_dataset_its_scale():
+    class Scaling(Items):
+        scale = 1
+
+        def __getitem__(self, index):
+            return index * self.scale
+
+    class Sampling(TfmdDL):
+        def sample(self):
+            for index in range(64):
+                self.dataset.scale = 1 + index // 24
+                yield index
+
+    loader = started(WinDL.from_dl(Sampling(Scaling(None, 64), 8), strategy="spawn", num_workers=2))
+    with pytest.warns(WorkerFallbackWarning, match="sampler writes to .*scale"):
+        assert values(loader) == [index * (1 + index // 24) for index in range(64)]

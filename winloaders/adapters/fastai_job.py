@@ -108,8 +108,8 @@ class LoaderJob(_TimedJob):
         self.regroups = overrides(loader, "chunkify")
         stacked = self.plain_collation and not (self.regroups or loader.prebatched)
         self.images, self.why_no_images = _image_steps(loader, options or Options(), stacked)
-        sampling = loader.get_idxs, loader.shuffle_fn, loader.sample
-        self.own_sampler = any(is_patch(getattr(step, "__func__", step)) for step in sampling)
+        picks = any(is_patch(getattr(step, "__func__", step)) for step in (loader.get_idxs, loader.shuffle_fn))
+        self.own_sampler = picks or overrides(loader, "sample")
         makes = overrides(loader, "do_item") or overrides(loader, "create_item")
         plain_items = (
             not makes
