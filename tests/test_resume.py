@@ -417,6 +417,16 @@ def test_a_large_state_is_not_copied_for_each_batch(kind):
     assert loader.dataset.copies == 1
 
 
+def test_a_batch_that_cannot_be_hashed_gets_a_copy():
+    class Closed(dict):
+        def items(self):
+            raise NotImplementedError
+
+    loader = WinTorchDL(Buffered(), 8, collate_fn=lambda items: Closed(count=len(items)))
+    assert [batch["count"] for batch in loader] == [8, 8, 5]
+    assert loader.dataset.copies == 3
+
+
 @pytest.mark.parametrize("kind", BUFFERED)
 def test_a_stream_goes_on_from_between_two_copies(kind):
     set_seed(0)

@@ -49,11 +49,12 @@ class Tracker:
 
     def after_batch(self, batch: Any, dataset: Any, iterator: Any = None, **more: Any) -> Trail:
         "What `batch` adds to the stream's trail. `more` is kept with a copy."
-        if self._random:
-            step = pickle.dumps({"random": self._random, "digest": digest(batch).hex()})
-            self._random = []
-            self._steps_left -= 1
-            return Trail(steps=(step,))
+        before, self._random = self._random, []
+        if before:
+            with suppress(Exception):  # a batch that can't be hashed is still a batch
+                step = pickle.dumps({"random": before, "digest": digest(batch).hex()})
+                self._steps_left -= 1
+                return Trail(steps=(step,))
         began = time.perf_counter()
         state = _stream_state(dataset, iterator, more)
         self._next_copy = began + (time.perf_counter() - began) / _SHARE
