@@ -126,7 +126,7 @@ class _Iteration(ResumableLoader):
     def sample(self: Any) -> Iterable[Any]:
         "fastai calls it when it has set an epoch up."
         record = self._planner.bookmark.record
-        if record and not self.indexed and self._counts_in_iter and record.start.batches:
+        if record and record.start.batches and self._counts_in_iter and not self.indexed:
             record.return_to_present()
         return super().sample()  # type: ignore[misc]
 

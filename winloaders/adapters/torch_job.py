@@ -209,6 +209,24 @@ class WorkerGlobals:
             self._info, _utils.worker._worker_info = _utils.worker._worker_info, None
             self.random = list(map(get_state, GLOBAL_GENERATORS))
 
+# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #f595911b
+def _go_back(stream: Any, state: State) -> Iterator[Any]:
+    "An iterator over `stream` that starts from `state`, which may be empty."
+    if "dataset" in state:
+        stream.load_state_dict(state["dataset"])
+    iterator = iter(stream)
+    if "iterator" in state:
+        iterator.load_state_dict(state["iterator"])
+    return iterator
+
+
+def _make_again(steps: Sequence[State], next_batch: Callable[[], Fetched], in_worker: bool) -> None:
+    if steps:
+        present = read_random()
+        catch_up(steps, (made.value for made in iter(next_batch, None)))
+        if not in_worker:  # the loop has drawn since the last of them
+            write_random(present)
+
 # %% ../../nbs/api/8_adapters/09_torch_job.ipynb #a0c4462d
 class StatefulJob(TorchJob):
     "The work of a torch loader whose workers have state."
@@ -292,22 +310,11 @@ class StatefulJob(TorchJob):
             self._is_set_up = True
         elif not request.workers and is_pipe(self.dataset):
             torch.utils.data.graph_settings.apply_sharding(self.dataset, *dataloader._get_distributed_settings())
-        self._restore(setup.trail.saved() or {}, next_batch, in_worker=request.workers > 0)
-
-    def _restore(self, state: State, next_batch: Callable[[], Fetched], in_worker: bool) -> None:
-        if "dataset" in state:
-            self.dataset.load_state_dict(state["dataset"])
-        if self.stream:
-            self._iterator = iter(self.dataset)
-        if "iterator" in state:
-            self._iterator.load_state_dict(state["iterator"])
-        write_random(state.get("random", ()) if in_worker else ())
+        state = setup.trail.saved() or {}
+        self._iterator = _go_back(self.dataset, state) if self.stream else None
+        write_random(state.get("random", ()) if request.workers else ())
         self._ended, self._tracker = state.get("ended", False), Tracker()
-        if "steps" in state:
-            present = read_random()
-            catch_up(state["steps"], (made.value for made in iter(next_batch, None)))
-            if not in_worker:  # the loop has drawn since the last of them
-                write_random(present)
+        _make_again(state.get("steps", ()), next_batch, in_worker=request.workers > 0)
         self._begun = True
 
     def make_batch(self, items: list[Any]) -> Any:
