@@ -434,7 +434,7 @@ def test_a_stream_goes_on_from_between_two_copies(kind):
     state = stored(loader.state_dict())
     assert state["version"] == 2 and all(part["steps"] for part in state["epoch"]["streams"])
     expected = train(batches)
-    for _ in range(2):  # the second is saved by a loader that has caught up, before it has copied again
+    for _ in range(2):  # the second state is saved by a loader that was itself restored
         set_seed(1)
         (restored := BUFFERED[kind]()).load_state_dict(state)
         assert_same(train(islice(batches := iter(restored), 1)), expected[:1])
