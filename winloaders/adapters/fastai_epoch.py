@@ -65,17 +65,18 @@ def _noted(indices: Iterable[Any], head: list[Any]) -> Iterator[Any]:
         yield index
 
 
-def _tracked(
-    batches: Iterator[Any], dataset: Any, cursor: Cursor, own_cuts: bool, trails: list[Trail]
-) -> Iterator[Any]:
-    "The batches of the stream `dataset`. The one entry of `trails` leads to the latest."
-    tracker = Tracker(may_step=not own_cuts)  # a loader's own code may hold items back, which a copy would miss
-    tracker.before_batch()
-    for batch in batches:
-        trails[0] = trails[0].then(tracker.after_batch(batch, dataset, position=cursor.position))
-        yield batch
-        del batch  # or it would live while the next is made
-        tracker.before_batch()
+class _StreamTracker(Tracker):
+    "Also keeps the `trail` to the latest batch."
+
+    trail = Trail()
+
+    def follow(self, batches: Iterator[Any], dataset: Any, cursor: Cursor) -> Iterator[Any]:
+        self.before_batch()
+        for batch in batches:
+            self.trail = self.trail.then(self.after_batch(batch, dataset, position=cursor.position))
+            yield batch
+            del batch  # or it would live while the next is made
+            self.before_batch()
 
 
 def recorded(
@@ -99,12 +100,12 @@ def recorded(
         record.return_to_present()
         planner.bookmark.go_on()
     record.arrive(None if own_cuts else head[: start.items], order_sources(loader))
-    trails = [Trail()] if stream else []
+    tracker = _StreamTracker(may_step=not own_cuts)  # a loader's own code may hold items back, which a copy would miss
     if stream:
-        batches = _tracked(batches, loader.dataset, cursor, own_cuts, trails)
+        batches = tracker.follow(batches, loader.dataset, cursor)
 
     def reached(count: int) -> Reached:
         indices = None if own_cuts else head[: cursor.position]
-        return Reached(count, cursor.position, indices, tuple(trails))
+        return Reached(count, cursor.position, indices, [tracker.trail] if stream else ())
 
     yield from planner.bookmark.hand_out(record, batches, reached)
