@@ -37,6 +37,9 @@ def pytest_collection_modifyitems(items):
         marks = {mark.name for mark in item.iter_markers()}
         return "program" in marks, "fastai" not in marks, "restarts" in marks
 
+    for item in items:
+        if item.get_closest_marker("program") and not item.get_closest_marker("core"):
+            item.add_marker("slow")
     items.sort(key=place)
     gc.freeze()  # or each collection goes through all of fastai, here and in forked workers
 

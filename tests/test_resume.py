@@ -467,6 +467,7 @@ def test_a_stream_that_does_not_repeat_itself_from_its_state_is_loud(kind):
         list(restored)
 
 
+@pytest.mark.program
 def test_a_fit_that_is_killed_in_mid_epoch_sees_the_same_batches(tmp_path):
     def run(*arguments):
         return run_python(SCRIPTS / "resume_fastai.py", *arguments, cwd=tmp_path, check=False)
