@@ -10,7 +10,11 @@ from support import ROOT, SCRIPTS, run_python
 
 pytestmark = pytest.mark.slow
 KEPT = ["same names", "same files", "same batches"]
-RELEASES = {"97e9531": KEPT, "c5c5445": [*KEPT, "same states"]}
+RELEASES = {
+    "97e9531": KEPT,
+    "c5c5445": [*KEPT, "same states"],
+    "21d510b": [*KEPT, "same states", "same state of version 2", "same fits", "same export under enable"],
+}
 
 
 def test_the_names_files_and_batches_of_each_release_are_kept(photos, tmp_path):

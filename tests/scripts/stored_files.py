@@ -3,10 +3,12 @@
 import hashlib
 import importlib
 import inspect
+import io
 import itertools
 import os
 import pickle
 import sys
+from contextlib import redirect_stdout, suppress
 
 import cloudpickle
 from fastai.vision.all import *
@@ -118,6 +120,76 @@ def read_states():
     print("same states")
 
 
+class BufferedStream(NoiseStream):
+    """Its state is too large to be copied for each batch."""
+
+    def state_dict(self):
+        return {"done": self.done, "buffer": bytes(300_000)}
+
+
+def write_state_with_steps():
+    set_seed(1)
+    loader = WinTorchDL(BufferedStream(), 4)
+    list(itertools.islice(batches := iter(loader), 3))
+    state = loader.state_dict()
+    assert state["version"] == 2
+    torch.save({"state": state, "rest": two_epochs(batches, loader)}, "steps.state")
+
+
+def read_state_with_steps():
+    set_seed(2)
+    saved, loader = torch.load("steps.state", weights_only=True), WinTorchDL(BufferedStream(), 4)
+    loader.load_state_dict(saved["state"])
+    assert two_epochs(loader, loader) == saved["rest"] and len(saved["rest"]) == 7 + 10
+    print("same state of version 2")
+
+
+def three_fits(folder, stop=None):
+    """The weights after each fit, and the batches that were trained on, as (the fit's epochs, the batch's number)."""
+    trained, stages = [], []
+
+    class Count(Callback):
+        def after_step(self):
+            if not hasattr(self.learn, "lr_finder"):
+                trained.append((self.n_epoch, self.train_iter))
+            if trained[-1:] == [stop]:
+                raise KeyboardInterrupt
+
+    set_seed(0)
+    points = [(row, row.sum(0, keepdim=True)) for row in torch.randn(32, 4)]
+    dls = DataLoaders.from_dsets(points, points, bs=8, num_workers=0)
+    model = nn.Sequential(nn.Dropout(), nn.Linear(4, 1))
+    learn = Learner(dls, model, MSELossFlat(), path=folder, cbs=[Count(), ResumeCallback(every_batches=2)])
+    with redirect_stdout(io.StringIO()), suppress(KeyboardInterrupt):
+        learn.lr_find(num_it=20, stop_div=False, show_plot=False, suggest_funcs=None)
+        for epochs in 1, 2, 3:
+            learn.fit_one_cycle(epochs, 0.1)
+            stages.append(model[1].weight.tolist())
+    return stages, trained
+
+
+def write_checkpoint():
+    three_fits("broken", stop=(3, 7))
+    torch.save(three_fits("whole")[0], "stages.pt")
+
+
+def read_checkpoint():
+    stages, trained = three_fits("broken")
+    assert stages == torch.load("stages.pt")
+    assert [batch for epochs, batch in trained if epochs == 3] == list(range(6, 12))
+    print("same fits")
+
+
+def write_export_under_enable():
+    class Reversed(TfmdDL):
+        def __iter__(self):
+            yield from reversed(list(super().__iter__()))
+
+    winloaders.enable()
+    Path("enabled.pkl").write_bytes(cloudpickle.dumps(Reversed(range(4), bs=2, num_workers=0)))
+    winloaders.disable()
+
+
 def write():
     names = [*winloaders.__all__, "enable", "disable", "shutdown", "doctor"]
     homes = {name: getattr(winloaders, name).__module__ for name in names}
@@ -126,6 +198,10 @@ def write():
         homes["WorkerWarning"] = "winloaders.errors"
     if hasattr(WinTorchDL, "state_dict"):
         write_states()
+    if hasattr(winloaders, "ResumeCallback"):
+        write_state_with_steps()
+        write_checkpoint()
+        write_export_under_enable()
     parts = {name: getattr(importlib.import_module(home), name) for name, home in homes.items()}
     public = {name: (homes[name], dict(signatures(name, part))) for name, part in parts.items()}
     torch.save(random_batches("serial"), "batches.pt")
@@ -185,6 +261,11 @@ def read():
     print("same batches")
     if Path("torch.state").exists():
         read_states()
+    if Path("steps.state").exists():
+        read_state_with_steps()
+        read_checkpoint()
+        assert torch.cat(list(stored("enabled"))).tolist() == [2, 3, 0, 1]
+        print("same export under enable")
 
 
 print(Path(winloaders.__file__).parents[1])
