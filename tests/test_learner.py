@@ -4,13 +4,14 @@ import copy
 import pickle
 import time
 
+import cloudpickle
 import matplotlib
 import pytest
 import torch
 from fastai.data.load import DataLoader
 from fastai.text import core as text_core
 from fastai.vision import all as vision
-from support import Items, assert_same, children, run_python, started
+from support import Items, assert_same, children, run_python, started, values
 from torch import nn
 
 import winloaders
@@ -141,6 +142,25 @@ for name in 'plain.pkl', 'portable.pkl':
     printed = run_python("-c", code, cwd=tmp_path).stdout.split()
     assert list(map(float, printed)) == pytest.approx([learn.predict(files[0])[2][0].item()] * 2)
     assert type(learn.dls) is WinImageDataLoaders and type(copy.deepcopy(learn.dls)) is WinImageDataLoaders
+
+
+def test_a_subclass_that_is_pickled_under_enable_has_nothing_of_ours():
+    class Backwards(DataLoader):
+        def __iter__(self):
+            yield from reversed(list(super().__iter__()))
+
+    class TorchBackwards(torch.utils.data.DataLoader):
+        def __iter__(self):
+            yield from reversed(list(super().__iter__()))
+
+    winloaders.enable(torch_loaders=True, strategy="threads")
+    try:
+        loaders = [Backwards(range(4), 2), TorchBackwards(range(4), 2)]
+        assert [values(loader) for loader in loaders] == [[2, 3, 0, 1]] * 2
+        data = cloudpickle.dumps(loaders)
+    finally:
+        winloaders.disable()
+    assert b"winloaders" not in data and [values(loader) for loader in pickle.loads(data)] == [[2, 3, 0, 1]] * 2
 
 
 class Mine(WinDL):

@@ -480,3 +480,19 @@ def test_a_fit_that_is_killed_in_mid_epoch_sees_the_same_batches(tmp_path):
         for name in ("whole", "kill", "resume")
     )
     assert len(whole) == 3 * (10 + 2) and len(before) == 12 + 4 and before + after == whole
+
+
+@pytest.mark.parametrize("in_mid_epoch", [True, False])
+@pytest.mark.parametrize("seeded_alike", [True, False])
+def test_ranks_that_all_load_rank_0s_state_draw_alike_only_if_they_did(seeded_alike, in_mid_epoch, monkeypatch):
+    def run(rank, state=None):
+        monkeypatch.setenv("RANK", str(rank))
+        set_seed(seed := 5 if seeded_alike else 5 + rank)
+        loader = WinTorchDL(range(64), 8, shuffle=True, generator=torch.Generator().manual_seed(seed))
+        loader.load_state_dict(state or {})
+        batches = list(islice(loader, 2 if in_mid_epoch else None))
+        return loader.state_dict(), values(batches), random.random(), np.random.rand(), float(torch.rand(()))
+
+    state = run(0)[0]
+    first, second = run(0, state)[1:], run(1, state)[1:]
+    assert [ours == theirs for ours, theirs in zip(first, second)] == [seeded_alike] * 4

@@ -108,10 +108,8 @@ def test_a_batch_is_shortened_or_dropped_also_after_resuming(kind, strategy):
         return started(LOADERS[kind](strategy=strategy, num_workers=2))
 
     whole = list(make())
-    assert [batch.int().tolist() for batch in whole[2:5]] == [[12, 13, 14, 15], [16, 17, 18, 19], [23, 23]]
+    assert [batch.int().tolist() for batch in whole[2:5]] == [[12, 13, 14, 15], [16, 17, 18, 19], [23]]
     assert [len(batch) for batch in whole[5:]] == [4, 4, 3, 4]
-    with torch.no_grad():
-        assert [len(batch) for batch in make()][4] == 1
     for cut in 2, 3, 6:
         list(islice(loader := make(), cut))
         (restored := make()).load_state_dict(loader.state_dict())
@@ -141,7 +139,9 @@ def test_a_fit_goes_on_and_predictions_never_skip(scraped):
             learn.get_preds(**options)
     test = dls.test_dl([scraped / "a/1.jpg", scraped / "a/4 page.jpg"])
     pytest.raises(OSError, list, test)
-    learn.dls = vision.DataLoaders(*(vision.TfmdDL(Items(lambda n: (holes(n)[None],) * 2, 40), 4) for _ in "ab"))
+    learn.dls = vision.DataLoaders(
+        *(vision.TfmdDL(Items(lambda n: (holes(n)[None],) * 2, 40), 4, drop_last=True) for _ in "ab")
+    )
     learn = vision.Learner(learn.dls, nn.BatchNorm1d(1), nn.MSELoss(), cbs=AutoWorkersCallback(skip_errors=8))
     learn.fit(1)
     assert len(learn.auto_workers.skipped) == 16

@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['Counts', 'Switch', 'call']
 
-# %% ../nbs/api/15_patching.ipynb #ea9f92f3
+# %% ../nbs/api/15_patching.ipynb #31fe3632
 import weakref
 from collections.abc import Callable
-from functools import cached_property, wraps
+from functools import cached_property, update_wrapper
 from importlib import import_module
+from operator import itemgetter
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Literal
 
 from .planning.options import resolve
@@ -17,7 +19,7 @@ from .planning.options import resolve
 if TYPE_CHECKING:
     from winloaders.engine.planner import Planner
 
-# %% ../nbs/api/15_patching.ipynb #4d99bade
+# %% ../nbs/api/15_patching.ipynb #020a4824
 Counts = Literal["ignore", "replace zero", "keep"]  # what becomes of the `num_workers` that a program wrote
 _ABSENT: Any = object()
 
@@ -45,7 +47,7 @@ class Switch:
 
     def wrap(self, cls: type, name: str, target: str) -> None:
         "Have the method `name` call the function `target`, with the original as its first argument."
-        self.set(cls, name, _wrapper(vars(cls)[name], target))
+        self.set(cls, name, _PatchedMethod(vars(cls)[name], target))
 
     def wrap_overrides(self, base: type, targets: dict[str, str]) -> None:
         "Wrap the methods `targets` in every subclass of `base` that has its own, also in later ones."
@@ -81,14 +83,23 @@ def call(target: str, *arguments: Any) -> Any:
     return getattr(import_module(f"winloaders.{module}"), name)(Switch.current, *arguments)
 
 
-def _wrapper(original: Callable[[Any], Any], target: str) -> Callable[[Any], Any]:
-    @wraps(original)
-    def method(loader: Any) -> Any:
-        return _call_if_on(target, original, loader)
+class _PatchedMethod:
+    "Takes a method's place. An export or a worker's snapshot may hold the user's class, so it pickles as the original."
 
-    return method
+    def __init__(self, original: Callable[[Any], Any], target: str) -> None:
+        update_wrapper(self, original)
+        self._original, self._target = original, target
+
+    def __get__(self, loader: Any, owner: type | None = None) -> Any:
+        return self if loader is None else MethodType(self, loader)
+
+    def __call__(self, loader: Any) -> Any:
+        return _call_if_on(self._target, self._original, loader)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return itemgetter(0), ([self._original],)
 
 
 def _call_if_on(target: str, original: Callable[[Any], Any], loader: Any) -> Any:
-    "A wrapper may outlive its switch, or be sent to a worker with its class."
+    "A wrapper may outlive its switch. Some users' exports name this function, so it must stay readable."
     return call(target, original, loader) if Switch.current else original(loader)

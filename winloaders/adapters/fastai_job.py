@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LoaderJob']
 
-# %% ../../nbs/api/8_adapters/17_fastai_job.ipynb #3bb1dc47
+# %% ../../nbs/api/8_adapters/17_fastai_job.ipynb #393e8489
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -25,6 +25,7 @@ from ..analysis.objects import loaded_types, set_variables, variables_of
 from ..analysis.user_code import is_users
 from ..planning.options import Options
 from ..work.job import SKIPPED, Job, source_in
+from ..work.seeding import trains_on_ranks
 
 # %% ../../nbs/api/8_adapters/17_fastai_job.ipynb #f598143b
 _MAIN_ONLY = {"after_batch", "before_iter", "after_iter", "get_idxs", "shuffle_fn", "sample", "fake_l", "it"}
@@ -97,7 +98,7 @@ class _TimedJob(Job):
             lap("copying to the device")
         return _timed(self.loader.after_batch, batch, lap)
 
-# %% ../../nbs/api/8_adapters/17_fastai_job.ipynb #3839ce83
+# %% ../../nbs/api/8_adapters/17_fastai_job.ipynb #101963a7
 class LoaderJob(_TimedJob):
     "The work of a fastai loader."
 
@@ -117,6 +118,7 @@ class LoaderJob(_TimedJob):
             and (type(loader.dataset) is L or in_memory(loader.dataset))
         )
         self.skips_errors = bool(options and options.skip_errors)
+        self.drop_last, self.on_ranks = loader.drop_last, self.skips_errors and trains_on_ranks()
         self.in_memory = plain_items and self.plain_collation and not (self.regroups or self.skips_errors)
         if isinstance(loader, loaded_types("fastai.tabular.core.TabDataLoader")):
             self.why_not_split = "A tabular batch is one slice of a table, cheaper to make than to move."
@@ -146,6 +148,9 @@ class LoaderJob(_TimedJob):
 
     def length(self) -> int | None:
         return None if self.loader.n is None else len(self.loader)
+
+    def item_count(self) -> int:
+        return self.loader.n
 
     def is_whole(self, indices: Sequence[Any]) -> bool:
         return not self.loader.drop_last or len(indices) == self.loader.bs

@@ -18,7 +18,7 @@ from plum import Function
 from ..analysis.objects import loaded_types
 from ..analysis.user_code import is_users
 
-# %% ../../nbs/api/8_adapters/13_patches.ipynb #be188d82
+# %% ../../nbs/api/8_adapters/13_patches.ipynb #ab93fafa
 def implementations(function: Function) -> list[Any]:
     "The functions that a transform's `encodes` chooses from."
     return [entry[0] for entry in (*function._resolved, *function._pending)]
@@ -51,7 +51,7 @@ def overrides(loader: DataLoader, name: str) -> bool:
     if name in vars(loader):
         return True
     owner = next(cls for cls in type(loader).__mro__ if name in vars(cls) and "_planner" not in vars(cls))
-    return owner is not DataLoader or is_users(vars(owner)[name])
+    return owner is not DataLoader or is_patch(vars(owner)[name])
 
 # %% ../../nbs/api/8_adapters/13_patches.ipynb #d152163e
 def users_patches(reached: Iterable[type]) -> list[tuple[type, str]]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_version', 'ResumableLoader', 'carrying_state']
 
-# %% ../../nbs/api/8_adapters/03_resumable.ipynb #df0d8a38
+# %% ../../nbs/api/8_adapters/03_resumable.ipynb #9e2829ce
 import copy
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,10 +14,10 @@ from typing import Any
 from .frameworks import asked_by_accelerate, lightning_loop, lightning_progress
 from ..engine.loading import EngineLoader
 from ..engine.notices import warn_of_difference
-from ..engine.resume import VERSION_WITH_STEPS, Sources, State
+from ..engine.resume import VERSION_WITH_STEPS, Sources, State, for_this_rank
 from ..errors import WorkerError
 
-# %% ../../nbs/api/8_adapters/03_resumable.ipynb #c5a73530
+# %% ../../nbs/api/8_adapters/03_resumable.ipynb #859b9e0f
 _NO_STATE = (
     "A stream can't be resumed in mid-epoch unless it has a state_dict() and a load_state_dict() of its own. "
     "Give it those, or save between epochs."
@@ -70,7 +70,7 @@ class ResumableLoader(EngineLoader):
                 raise
             warn_of_difference(f"The loader starts a new epoch, in another order than the saved run's.\n  {error}")
         else:
-            state = copy.deepcopy(dict(state_dict))
+            state = for_this_rank(copy.deepcopy(dict(state_dict)), self._sources())
             if state["epoch"] and lightning_loop():
                 state["epoch"]["lenient"] = True
             self._planner.bookmark.load(state, self._sources())

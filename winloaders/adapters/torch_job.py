@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LoaderIterator', 'folder_images', 'TorchJob', 'is_pipe', 'in_memory', 'WorkerGlobals', 'StatefulJob', 'torch_job']
 
-# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #ba72e3cc
+# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #593774aa
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -32,15 +32,16 @@ from .seeders import is_frameworks_seeder, made_for
 from ..analysis.objects import loaded_types, variables_of
 from ..engine.planner import Planner
 from ..engine.resume import State, Trail, read_random, write_random
-from ..engine.skipping import not_alone
+from ..engine.skipping import short_batch
 from ..engine.stateful import Fetch, Fetched, Setup
 from ..engine.tracking import Tracker, catch_up
 from ..errors import WorkerError
 from ..planning.causes import RUNS_A_LOADER, SHARING, Cause
 from ..planning.options import Options
+from ..work.bad_files import noting_files
 from ..work.job import Job, source_in
 from ..work.runner import may_skip
-from ..work.seeding import GLOBAL_GENERATORS, get_state
+from ..work.seeding import GLOBAL_GENERATORS, get_state, trains_on_ranks
 
 # %% ../../nbs/api/8_adapters/09_torch_job.ipynb #a2e3d8f4
 def _whole(dataset: Any) -> Any:
@@ -65,7 +66,7 @@ def _inner_epochs(dataset: Any) -> list[Any]:
     kinds = LoaderIterator, dataloader._BaseDataLoaderIter
     return [part for part in variables_of(_whole(dataset)).values() if issubclass(type(part), kinds)]
 
-# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #1b3767dc
+# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #5b038fda
 def folder_images(dataset: Any, options: Options) -> tuple[Any, str]:
     "The `FolderImages` that can make the items of `dataset`, or else why there are none."
     if not isinstance(_whole(dataset), loaded_types("torchvision.datasets.DatasetFolder")):
@@ -82,6 +83,8 @@ class TorchJob(Job):
     def __init__(self, loader: DataLoader[Any], options: Options | None = None) -> None:
         self.dataset: Any = loader.dataset
         self.skips_errors = skips_errors = bool(options and options.skip_errors)
+        self.drop_last = loader.drop_last or bool(getattr(loader.batch_sampler, "drop_last", False))
+        self.on_ranks = skips_errors and trains_on_ranks()
         self.images, self._why_no_images = None, ""
         if options and (options.fast_images or options.cache_images):
             self.images, self._why_no_images = folder_images(self.dataset, options)
@@ -128,6 +131,9 @@ class TorchJob(Job):
 
     def length(self) -> int | None:
         return self._length
+
+    def item_count(self) -> int:
+        return len(self.dataset)
 
     def source(self, index: Any) -> Any:
         return source_in(self.dataset, index)
@@ -227,7 +233,7 @@ def _make_again(steps: Sequence[State], next_batch: Callable[[], Fetched], in_wo
         if not in_worker:  # the loop has drawn since the last of them
             write_random(present)
 
-# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #a0c4462d
+# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #3a2a7a26
 class StatefulJob(TorchJob):
     "The work of a torch loader whose workers have state."
 
@@ -240,7 +246,7 @@ class StatefulJob(TorchJob):
 
     def __init__(self, loader: DataLoader[Any], options: Options | None = None) -> None:
         super().__init__(loader, options)
-        self.in_memory, self._drop_last = False, loader.drop_last
+        self.in_memory = False
         self.worker_init_fn = loader.worker_init_fn
         self.needs_every_part = self.stream = isinstance(self.dataset, IterableDataset)
         self.at_once &= not self.stream
@@ -257,12 +263,14 @@ class StatefulJob(TorchJob):
 
     def _next_batch(self, indices: Sequence[Any]) -> Fetched:
         items, failed = [], {}
+        used: list[str] = []
         for place, index in enumerate([] if self._ended else indices):
+            make = partial(self.make_item, index)
             try:
-                items.append(self.make_item(index))
+                items.append(noting_files(make, used) if self.skips_errors else make())
             except StopIteration:
                 self._ended = self.stream
-                if self._drop_last or not self.stream:
+                if self.drop_last or not self.stream:
                     raise
                 break
             except Exception as error:
@@ -271,8 +279,18 @@ class StatefulJob(TorchJob):
                 failed[place] = error
         if not (items or failed):
             raise StopIteration
-        batch = self.make_batch(not_alone(items) if failed else items) if items else None
-        return Fetched(batch, collated=bool(items), failed=failed)
+        if failed:
+            items = short_batch(self, items, indices, self._if_it_loads)
+        batch = self.make_batch(items) if items else None
+        return Fetched(batch, collated=bool(items), failed=failed, used=used)
+
+    def _if_it_loads(self, index: Any) -> list[Any]:
+        try:
+            return [self.make_item(index)]
+        except Exception as error:
+            if not may_skip(self, error):
+                raise
+        return []
 
     def fetch(self, request: Fetch, attempt: Callable[[Any], Any] = lambda make: make()) -> Fetched:
         if request.turn != self._turns:

@@ -160,7 +160,7 @@ class Explanation(str):
         body = "".join(f"<tr>{''.join(cell('td', html.escape(text)) for text in row)}</tr>" for row in rows)
         return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
 
-# %% ../../nbs/api/7_engine/18_loading.ipynb #f470aa85
+# %% ../../nbs/api/7_engine/18_loading.ipynb #8e1e9a4c
 class EngineLoader:
     "A loader that has a `Planner`, and can describe itself as a `Job`."
 
@@ -186,7 +186,7 @@ class EngineLoader:
     @property
     def skipped(self) -> list[SkippedItem]:
         "The items that `skip_errors` has left out, each with its `index`, `file`, `error` and `unreadable`."
-        return list(self._planner.skips.items.values())
+        return self._planner.skips.listed()
 
 # %% ../../nbs/api/7_engine/18_loading.ipynb #3380cf1a
 class TimesWorkers:

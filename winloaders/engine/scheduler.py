@@ -111,7 +111,7 @@ def _after_changes(epoch: Epoch, stream: Stream | None) -> Verdict | None:
         return Demote(Cause(ALL_WORKERS, what, "To use workers, change it only between epochs."))
     return None
 
-# %% ../../nbs/api/7_engine/16_scheduler.ipynb #d2c3be02
+# %% ../../nbs/api/7_engine/16_scheduler.ipynb #a2d73c82
 class _Meter:
     "Keeps account of an epoch's work as it is handed out."
 
@@ -122,6 +122,7 @@ class _Meter:
 
     def count(self, result: Any) -> Any:
         task, made = result
+        self._epoch.planner.skips.note_used(made.used)
         for position, error in made.failed.items():
             self._epoch.planner.skips.note(self._epoch.job, task.indices[position - task.start], error)
             made.failed[position] = None  # an error's frames would keep the epoch alive
@@ -137,7 +138,7 @@ class _Meter:
             seconds = self.seconds / self._items * epoch.queue.batch_size
             planner.cost = replace(planner.cost, seconds=seconds, batches=epoch.length)
 
-# %% ../../nbs/api/7_engine/16_scheduler.ipynb #08162e59
+# %% ../../nbs/api/7_engine/16_scheduler.ipynb #c3dfe05c
 class Scheduler:
     "Delivers one epoch."
 
@@ -151,8 +152,9 @@ class Scheduler:
         "The epoch's batches. Without `workers`, the plan is left alone."
         try:
             with closing(self._results() if workers else self._serially()) as results:
-                made = assemble(self._epoch.job, self._queue, map(self._meter.count, results), self._epoch.collate_here)
-                yield from map(pinned, made, repeat(self._epoch.pin))
+                epoch, counted = self._epoch, map(self._meter.count, results)
+                made = assemble(epoch.job, self._queue, counted, epoch.collate_here, epoch.make)
+                yield from map(pinned, made, repeat(epoch.pin))
             self._meter.peeked = False
         finally:
             if workers:

@@ -87,7 +87,7 @@ class Turns:
         self.trails = (*self.trails[:slot], self.trails[slot].then(added), *self.trails[slot + 1 :])
         self.next_slot = (slot + 1) % len(self.trails)
 
-# %% ../../nbs/api/7_engine/17_stateful.ipynb #b3a1d80c
+# %% ../../nbs/api/7_engine/17_stateful.ipynb #60ca8370
 def stateful_batches(epoch: Epoch, turns: Turns) -> Iterator[Any]:
     "The epoch's batches from worker processes, or from this one if there can't be any. One that fails is a `Raised`."
 
@@ -113,6 +113,7 @@ def stateful_batches(epoch: Epoch, turns: Turns) -> Iterator[Any]:
 
 
 def _delivered(job: Job, skips: Skips, request: Fetch, made: Fetched, pin: Any) -> Any:
+    skips.note_used(made.used)
     try:
         for place, error in made.failed.items():
             skips.note(job, request.indices[place], error.exception() if isinstance(error, Failure) else error)

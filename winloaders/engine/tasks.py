@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['Cursor', 'SamplerWatch', 'TaskQueue', 'assemble']
 
-# %% ../../nbs/api/7_engine/08_tasks.ipynb #821eff4c
+# %% ../../nbs/api/7_engine/08_tasks.ipynb #449036df
 import copy
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, chain, islice
 from typing import Any
 
 import numpy as np
 
-from .skipping import not_alone
+from .skipping import short_batch
 from ..work.job import SKIPPED, Job, Task, TaskResult
 from ..work.writes import Place, Watch, Write
 
@@ -133,11 +134,13 @@ class TaskQueue:
             self._tasks.append(Task(number, self._position, indices, whole and not self._loose, whole))
         self._position, self.batch_size = self._position + len(indices), max(self.batch_size, len(indices))
 
-# %% ../../nbs/api/7_engine/08_tasks.ipynb #331ab38b
+# %% ../../nbs/api/7_engine/08_tasks.ipynb #670a9ca4
 def assemble(
-    job: Job, queue: TaskQueue, results: Iterator[tuple[Task, TaskResult]], collate: Any
+    job: Job, queue: TaskQueue, results: Iterator[tuple[Task, TaskResult]], collate: Any, make: Any
 ) -> Iterator[TaskResult]:
-    "The batches of `results`, with `queue.cursor` moved past each. `collate(number, items)` gives a `TaskResult`."
+    """The batches of `results`, with `queue.cursor` moved past each.
+
+    `collate(number, items)` and `make(task)` work in the main process, and each gives a `TaskResult`."""
     held: list[tuple[Task, TaskResult]] = []
     cursor = queue.cursor
     for task, made in () if job.regroups else results:
@@ -148,11 +151,13 @@ def assemble(
             if not task.ends_batch:
                 continue
             items = [item for _, part in held for item in part.value]
-            lost, held = any(part.failed for _, part in held), []
-            if lost and not items:
-                made = TaskResult(SKIPPED, collated=True)
+            if any(part.failed for _, part in held):
+                indices = [index for part, _ in held for index in part.indices]
+                items = short_batch(job, items, indices, partial(_in_place_of, task, make))
+                made = collate(cursor.number, items) if items else TaskResult(SKIPPED, collated=True)
             else:
-                made = collate(cursor.number, not_alone(items) if lost else items)
+                made = collate(cursor.number, items)
+            held = []
         if made.stopped:
             return
         cursor.number, cursor.position = cursor.number + 1, task.start + len(task.indices)
@@ -164,6 +169,10 @@ def assemble(
             return
         cursor.number += 1
         yield made
+
+
+def _in_place_of(task: Task, make: Any, index: Any) -> list[Any]:
+    return make(Task(task.number, task.start, [index], collate=False)).value
 
 
 def _remaining(results: Iterable[tuple[Task, TaskResult]], cursor: Cursor) -> Iterator[Any]:

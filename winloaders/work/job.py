@@ -53,7 +53,7 @@ class _Copyable:
         "Make this copy of the job run the stage `name` under `lock`."
         raise NotImplementedError
 
-# %% ../../nbs/api/3_work/1_job.ipynb #bb495093
+# %% ../../nbs/api/3_work/1_job.ipynb #fd6c1cb9
 class Job(_Copyable):
     "A loader as the engine sees it. Each kind of loader has a subclass."
 
@@ -68,6 +68,8 @@ class Job(_Copyable):
     own_sampler = False  # code that we don't know picks the indices, and might change the job as it does
     sample_size = SAMPLE_ITEMS  # how many items the check compares
     skips_errors = False  # an item that raises is left out, and noted in the result
+    drop_last = False  # the loader's option: the program can't use a short batch
+    on_ranks = False  # other processes train in step with this one, so no batch may go missing
     prefetch = 2  # batches for each worker
 
     def make_item(self, index: Any) -> Any:
@@ -92,6 +94,10 @@ class Job(_Copyable):
     def length(self) -> int | None:
         "The number of batches in an epoch, if it is known."
         return None
+
+    def item_count(self) -> int:
+        "The length of the loader's dataset."
+        raise NotImplementedError
 
     def is_whole(self, indices: Sequence[Any]) -> bool:
         "Do the items at `indices` make a batch?"
@@ -123,7 +129,7 @@ class Job(_Copyable):
         "The same, for what the main process does to each batch."
         return batch
 
-# %% ../../nbs/api/3_work/1_job.ipynb #6d31748f
+# %% ../../nbs/api/3_work/1_job.ipynb #0ad9608f
 @dataclass(eq=False, slots=True)
 class Task:
     "Consecutive items of one batch."
@@ -146,6 +152,7 @@ class TaskResult:
     skipped: Sequence[int] = ()  # the positions of the items that are missing
     pinned: bool = False  # the batch is in page-locked memory
     failed: dict[int, Any] = field(default_factory=dict)  # by position, the errors of items that were left out
+    used: Sequence[str] = ()  # with `skip_errors`, the files that the other items opened
 
 # %% ../../nbs/api/3_work/1_job.ipynb #2f61ef6a
 class Raised:

@@ -6,7 +6,7 @@
 __all__ = ['Record', 'Result', 'sharing_lock', 'EpochSettings', 'Progress', 'Cancelled', 'explain_worker_info', 'may_skip',
            'explain_item', 'Runner', 'SharingLock', 'RunnerHere']
 
-# %% ../../nbs/api/3_work/7_runner.ipynb #7f38d707
+# %% ../../nbs/api/3_work/7_runner.ipynb #89e9d2fc
 import bdb
 import math
 import threading
@@ -22,7 +22,7 @@ import torch
 
 from ..errors import add_note
 from ..system.store import times
-from .bad_files import file_behind
+from .bad_files import file_behind, noting_files
 from .job import SKIPPED, Job, Task, TaskResult
 from .seeding import MOST_GENERATORS, Seeder, default_generators, on_one_torch_thread, preserved
 from .thread_rng import own_generators
@@ -81,7 +81,7 @@ def explain_item(error: BaseException, job: Job, index: Any) -> None:
     add_note(error, note)
     explain_worker_info(error)
 
-# %% ../../nbs/api/3_work/7_runner.ipynb #5eec7bd9
+# %% ../../nbs/api/3_work/7_runner.ipynb #4564c1dc
 class Runner:
     "Makes a job's items and batches, each with its own seed."
 
@@ -111,12 +111,14 @@ class Runner:
         steps = list(enumerate(task.indices, task.start))
         items, skipped, stopped, seconds = [], [], False, 0.0
         failed: dict[int, Any] = {}
+        used: list[str] = []
         for position, index in reversed(steps) if backwards else steps:
             if self._progress.cancelled == self._session:
                 raise Cancelled
             self._progress.position, began = position, time.perf_counter()
+            make = partial(self._item, position, index)
             try:
-                item = self.attempt(partial(self._item, position, index))
+                item = self.attempt(partial(noting_files, make, used) if self.job.skips_errors else make)
             except StopIteration:
                 item, stopped = SKIPPED, True
             except (Exception, SystemExit) as error:
@@ -136,9 +138,10 @@ class Runner:
         self._progress.position = -1
         items = items[::-1] if backwards else items
         if not task.collate or len(items) < len(steps):
-            return TaskResult(items, False, stopped, seconds, skipped, failed=failed)
+            return TaskResult(items, False, stopped, seconds, skipped, failed=failed, used=used)
         made = self.collate(task.number, items)
         made.seconds += seconds
+        made.used = used
         if record:
             record(("batch", task.number), made.value)
         return made

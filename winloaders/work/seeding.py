@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['GENERATOR_TYPES', 'GLOBAL_GENERATORS', 'MOST_GENERATORS', 'this_thread', 'Result', 'default_generators', 'get_state',
-           'set_state', 'preserved', 'Seeder', 'own_rank', 'epoch_seed', 'twins_among', 'on_one_torch_thread',
-           'users_torch_threads']
+           'set_state', 'preserved', 'Seeder', 'own_rank', 'trains_on_ranks', 'epoch_seed', 'twins_among',
+           'on_one_torch_thread', 'users_torch_threads']
 
 # %% ../../nbs/api/3_work/2_seeding.ipynb #7b7494e3
 import ctypes
@@ -132,7 +132,7 @@ class preserved:
         for restore in self._saved.pop():
             restore()
 
-# %% ../../nbs/api/3_work/2_seeding.ipynb #21ee58e7
+# %% ../../nbs/api/3_work/2_seeding.ipynb #f3192755
 class Seeder:
     "Seeds `generators`, and OpenCV's, for one item or one batch of an epoch."
 
@@ -162,6 +162,12 @@ def own_rank() -> str:
     "This process's rank among those that train together."
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return str(torch.distributed.get_rank()) if distributed else os.environ.get("RANK", "0")
+
+
+def trains_on_ranks() -> bool:
+    "Do other processes train together with this one?"
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
 def epoch_seed(base: object) -> int:
