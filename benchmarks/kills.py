@@ -96,8 +96,9 @@ def saved_batch(folder: Path) -> tuple[int, int]:
     if not (file := folder / "models/resume.ckpt").exists():
         return 0, 0
     saved = torch.load(file, weights_only=True)
-    broken = len(saved["fits"]) > saved["finished"]
-    return saved["finished"], saved["latest"]["training"]["counts"]["train_iter"] if broken else 0
+    for number, save in saved["saves"].items():
+        return number, save["memory"]["Learner", "train_iter"]
+    return sum(fit["ended"] for fit in saved["fits"]), 0
 
 
 def compare(model: str, given: argparse.Namespace, whole: Path, broken: Path) -> None:

@@ -58,6 +58,8 @@ website:
             contents: api/7_engine/*
           - section: Adapters
             contents: api/8_adapters/*
+          - section: Resuming
+            contents: api/21_resume/*
           - section: Top-level modules
             contents:
               - api/02_caching.ipynb
@@ -73,8 +75,6 @@ website:
               - api/17_fastai_switch.ipynb
               - api/18_switch.ipynb
               - api/19_running.ipynb
-              - api/20_training_state.ipynb
-              - api/21_checkpoint.ipynb
               - api/22_resuming.ipynb
               - api/23_portable.ipynb
               - api/24_diagnosis.ipynb

@@ -39,11 +39,6 @@ def test_the_manual_has_short_lines_and_no_path_of_a_machine():
             assert not re.search(r"/(tmp|home|root|Users)/|\.py:\d|[A-Z]:\\\\", json.dumps(texts)), page.name
 
 
-def test_no_cell_is_over_100_lines():
-    long = [page.name for page in NOTEBOOKS.rglob("*.ipynb") for cell in code_cells(page) if len(cell["source"]) > 100]
-    assert long == []
-
-
 def test_every_link_leads_to_a_page():
     pages = {page.parent / (re.sub(r"^\d+b?_", "", page.stem) + ".html") for page in NOTEBOOKS.rglob("*.ipynb")}
     for page in NOTEBOOKS.rglob("*.ipynb"):

@@ -32,7 +32,7 @@ def modules_in_order():
             layer, _, inner = (module := exported[1]).partition(".")
             assert notebook.parent.name.endswith(layer if inner else "api"), notebook
             rank = LAYERS.index(layer) if layer in LAYERS else len(LAYERS)
-            found[module] = (rank, inner == "__init__", notebook.name)
+            found[module] = (rank, inner == "__init__", notebook.as_posix())
     return sorted(found, key=found.get)
 
 

@@ -1,9 +1,7 @@
 """`ResumeCallback`: a script that is stopped and run again ends as the unbroken one does."""
 
-import itertools
 import os
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +23,7 @@ from fastai.basics import (
 )
 from fastai.callback.all import CSVLogger, EarlyStoppingCallback, GradientAccumulation, MixUp, SaveModelCallback
 from fastai.text.all import AWD_LSTM, LMDataLoader, ModelResetter, awd_lstm_lm_config, get_language_model, rnn_cbs
+from fits import Killed, Killer, point, process
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import ROOT, Items, assert_same, run_python
@@ -35,36 +34,9 @@ from winloaders import AutoWorkersCallback, ResumeCallback, WinDataLoaders
 pytestmark = pytest.mark.fastai
 
 
-class Killed(BaseException):
-    pass
-
-
-class Killer(Callback):
-    """Logs the training batches, and ends the run at one of its events."""
-
-    order, _stateattrs = 5, ()
-
-    def __init__(self, at=None):
-        self._at, self._events, self._seen = at, itertools.count(), []
-
-    def _may_kill(self):
-        if next(self._events) == self._at:
-            raise Killed
-
-    def after_pred(self):
-        if self.training and not hasattr(self.learn, "lr_finder"):
-            self._seen.append((self.n_epoch, self.epoch, self.iter))
-        self._may_kill()
-
-    after_epoch = before_fit = _may_kill
-
-
-def point(index):
-    return torch.tensor([index / 20, index % 3]) + torch.randn(2) / 10, index % 2
-
-
 def make_learner(folder, *callbacks, loaders="stock", count=20, width=8, every=2, **options):
     set_seed(0)
+    callbacks = tuple(each.callback() if isinstance(each, Killer) else each for each in callbacks)
     sets = Items(point, count), Items(point, 8)
     if loaders == "torch":
         dls = DataLoaders(*(torch.utils.data.DataLoader(data, 4, shuffle=True) for data in sets), device="cpu")
@@ -115,7 +87,7 @@ def language_model(folder, killer, loaders):
     texts = [torch.randint(10, (5 + n % 7,)) for n in range(12)]
     dls = DataLoaders(*(LMDataLoader(texts, bs=2, seq_len=9, shuffle=train, num_workers=0) for train in (True, False)))
     model = get_language_model(AWD_LSTM, 10, {**awd_lstm_lm_config, "emb_sz": 8, "n_hid": 8, "n_layers": 2})
-    callbacks = [killer, *rnn_cbs(2, 1), ResumeCallback(every_batches=2)]
+    callbacks = [killer.callback(), *rnn_cbs(2, 1), ResumeCallback(every_batches=2)]
     assert any(isinstance(callback, ModelResetter) for callback in callbacks)
     learn = Learner(dls, model, CrossEntropyLossFlat(), path=folder, cbs=callbacks)
     learn.fit_one_cycle(2, 0.1)
@@ -140,36 +112,42 @@ def test_a_script_that_is_killed_anywhere_ends_as_the_unbroken_one(script, kills
     with tempfile.TemporaryDirectory() as whole, tempfile.TemporaryDirectory() as broken:
         expected = outcome(script(whole, Killer(), loaders))
         for at in kills:
-            with suppress(Killed):
+            with process():
                 script(broken, Killer(at), loaders)
-        assert_same(outcome(script(broken, Killer(), loaders)), expected)
-        again = script(broken, killer := Killer(), loaders)
-        assert_same(outcome(again), expected)
-        assert killer._seen == []
+        for killer in Killer(), Killer():  # the first is killed after its last fit
+            with process():
+                again = outcome(script(broken, killer, loaders))
+            assert_same(again, expected)
+        assert killer.seen == []
 
 
 def test_it_says_where_it_resumes_and_what_it_skips_and_repeats_no_batch(tmp_path, capsys):
-    with pytest.raises(Killed):
+    with process():
         fine_tune(tmp_path, first := Killer(at=21), "stock")
-    assert first._seen[-1] == (2, 1, 3) and os.listdir(tmp_path / "models") == ["resume.ckpt"]
+    assert first.seen[-1] == (2, 1, 3) and sorted(os.listdir(tmp_path / "models")) == [
+        "resume.ckpt",
+        "resume.ckpt.fits",
+    ]
     capsys.readouterr()
     learn = fine_tune(tmp_path, second := Killer(), "stock")
     said = [line for line in capsys.readouterr().out.splitlines() if "resume.ckpt" in line]
-    assert len(said) == 2 and "Fit 1 was finished" in said[0] and "To start afresh, delete" in said[0]
-    assert "Resuming fit 2 at epoch 1, after batch 3 of 5" in said[1] and second._seen == [(2, 1, 3), (2, 1, 4)]
+    assert len(said) == 2 and "Fit 1 was finished" in said[0]
+    assert "Resuming fit 2 at epoch 1, after batch 3 of 5" in said[1] and second.seen == [(2, 1, 3), (2, 1, 4)]
     learn.fit(1)
-    assert len(second._seen) == 7 and torch.load(tmp_path / "models/resume.ckpt", weights_only=True)["format"] == 1
+    assert len(second.seen) == 7 and torch.load(tmp_path / "models/resume.ckpt", weights_only=True)["format"] == 2
 
 
 def test_a_skipped_fit_leaves_a_finished_model_not_a_broken_fits(tmp_path):
-    learn = make_learner(tmp_path, Killer(at=14))
-    learn.fit(1)
-    finished = learn.model[1].weight.clone()
-    pytest.raises(Killed, learn.fit, 2)
-    (learn := make_learner(tmp_path)).fit(1)
-    assert torch.equal(learn.model[1].weight, finished)
+    with process():
+        learn = make_learner(tmp_path, Killer(at=14))
+        learn.fit(1)
+        finished = learn.model[1].weight.clone()
+        learn.fit(2)
+    (learn := make_learner(tmp_path, killer := Killer())).fit(1)
+    assert torch.equal(learn.model[1].weight, finished) and killer.seen == []
 
 
+@pytest.mark.parametrize("same_process", [False, True])
 @pytest.mark.parametrize(
     "options, fit, said",
     [
@@ -181,27 +159,30 @@ def test_a_skipped_fit_leaves_a_finished_model_not_a_broken_fits(tmp_path):
         ({}, {"wd": 0.5}, "schedule's wd"),
     ],
 )
-def test_another_runs_checkpoint_is_refused_and_kept(options, fit, said, tmp_path):
-    pytest.raises(Killed, make_learner(tmp_path, Killer(at=5)).fit_one_cycle, 2)
+def test_another_runs_checkpoint_is_refused_and_kept(options, fit, said, same_process, tmp_path):
+    with pytest.raises(Killed) if same_process else process():
+        make_learner(tmp_path, Killer(at=5)).fit_one_cycle(2)
     before = (tmp_path / "models/resume.ckpt").read_bytes()
-    with pytest.raises(ValueError, match=said):
-        make_learner(tmp_path, **options).fit_one_cycle(**{"n_epoch": 2, **fit})
+    for _ in range(2):
+        with pytest.raises(ValueError, match=said):
+            make_learner(tmp_path, **options).fit_one_cycle(**{"n_epoch": 2, **fit})
     assert (tmp_path / "models/resume.ckpt").read_bytes() == before
 
 
 @pytest.mark.parametrize("listed", [True, False])
 def test_other_items_of_the_same_number_are_refused(listed, tmp_path):
-    def fit(first):
-        learn = make_learner(tmp_path)
+    def fit(first, at):
+        learn = make_learner(tmp_path, Killer(at))
         data = Items(lambda index: point(index + first), 20)
         if listed:
             data = Datasets(list(range(first, first + 20)), [[lambda n: point(n)[0]], [lambda n: n % 2]])
         learn.dls = DataLoaders.from_dsets(data, data, bs=4, num_workers=0)
-        learn.fit(1)
+        with process():
+            learn.fit(2)
 
-    fit(0), fit(0)
-    with pytest.raises(ValueError, match="hash of the train data's items(?s:.*)give it a seed"):
-        fit(1)
+    fit(0, at=4), fit(0, at=4)
+    with pytest.raises(ValueError, match="train data's (items|labels) came out differently.*give it a seed"):
+        fit(1, at=None)
 
 
 def test_a_damaged_or_later_checkpoint_is_refused(tmp_path):
@@ -209,7 +190,7 @@ def test_a_damaged_or_later_checkpoint_is_refused(tmp_path):
     file.write_text("not one")
     with pytest.raises(ValueError, match="can't be read as a checkpoint"):
         make_learner(tmp_path).fit(1)
-    torch.save({"format": 2}, file)
+    torch.save({"format": 3}, file)
     with pytest.raises(ValueError, match="Upgrade winloaders"):
         make_learner(tmp_path).fit(1)
     for wrong in {"every_minutes": 0}, {"every_batches": 1.5}, {"every_minutes": "5"}:
@@ -222,11 +203,12 @@ def test_a_save_that_fails_leaves_the_last_good_checkpoint_and_the_fit_goes_on(t
     before = (tmp_path / "models/resume.ckpt").read_bytes()
     with mock.patch("os.fsync", side_effect=OSError("No space left")), pytest.warns(RuntimeWarning, match="No space"):
         learn.fit(2)
-    assert (tmp_path / "models/resume.ckpt").read_bytes() == before and len(os.listdir(tmp_path / "models")) == 1
+    assert (tmp_path / "models/resume.ckpt").read_bytes() == before and not list(tmp_path.rglob("*.part"))
     learn.fit(3)
-    again = make_learner(tmp_path, killer := Killer())
-    again.fit(1), again.fit(2), again.fit(3)
-    assert killer._seen == [] and torch.equal(again.model[1].weight, learn.model[1].weight)
+    with process():
+        again = make_learner(tmp_path, killer := Killer())
+        again.fit(1), again.fit(2), again.fit(3)
+    assert {epochs for epochs, *_ in killer.seen} == {2} and torch.equal(again.model[1].weight, learn.model[1].weight)
 
 
 def test_a_callback_for_each_fit_and_saving_by_time(tmp_path):
@@ -235,9 +217,11 @@ def test_a_callback_for_each_fit_and_saving_by_time(tmp_path):
         for _ in range(2):
             learn.fit(1, cbs=ResumeCallback("mine", every_minutes=1e-9))
 
-    pytest.raises(Killed, script, Killer(at=13))
-    script(killer := Killer())
-    assert killer._seen == [(1, 0, 3), (1, 0, 4)] and os.listdir(tmp_path / "models") == ["mine.ckpt"]
+    with process():
+        script(Killer(at=13))
+    with process(ends_cleanly=True):
+        script(killer := Killer())
+    assert killer.seen == [(1, 0, 3), (1, 0, 4)] and os.listdir(tmp_path / "models") == ["mine.ckpt"]
 
 
 def test_the_scaler_is_kept(tmp_path):
@@ -262,11 +246,17 @@ def test_the_scaler_is_kept(tmp_path):
 
 
 def test_an_export_has_no_trace_of_it(tmp_path):
-    learn = make_learner(tmp_path, splitter=params)
-    learn.fit(1)
-    learn.dls = Datasets(range(8), [[abs], [abs]]).dataloaders(bs=2)
+    class Ship(Callback):
+        def after_epoch(self):
+            self.learn.export("in the fit.pkl")
+
+    columns = [[lambda n: torch.ones(2) * n], [lambda n: n % 2]]
+    dls = Datasets(range(8), columns, splits=[range(4), range(4, 8)]).dataloaders(bs=2, num_workers=0)
+    learn = Learner(dls, nn.Linear(2, 2), CrossEntropyLossFlat(), path=tmp_path, cbs=ResumeCallback())
+    learn.fit(1, cbs=Ship())
     learn.export()
     assert b"winloaders" not in (tmp_path / "export.pkl").read_bytes()
+    assert b"winloaders" not in (tmp_path / "in the fit.pkl").read_bytes()
     with pytest.warns(UserWarning, match="insecure"):
         assert load_learner(tmp_path / "export.pkl").model
 

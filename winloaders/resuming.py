@@ -5,50 +5,28 @@
 # %% auto #0
 __all__ = ['ResumeCallback']
 
-# %% ../nbs/api/22_resuming.ipynb #c1a4806d
+# %% ../nbs/api/22_resuming.ipynb #466d23cb
 import sys
 import time
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-import torch
 from fastai.learner import Learner
 from fastai.torch_core import num_distrib
 
 from .adapters.resumable import ResumableLoader
-from .analysis.digest import digest
 from .callbacks import AutoWorkersCallback, PicklesAsPlain
-from winloaders.checkpoint import (
-    Checkpoint,
-    afresh,
-    check_description,
-    describe_data,
-    describe_model,
-    describe_schedule,
-    read_checkpoint,
-    write_checkpoint,
-)
-from .engine.notices import warn
-from .engine.resume import read_random, write_random
-from .training_state import plain, record_of, restore_record, restore_training, revived, training_state
+from .resume.experiment import Experiment
+from .resume.fit import Fit
+from .resume.run import run_of
+from .resume.training_state import record_of, restore_record
 
-# %% ../nbs/api/22_resuming.ipynb #e70ebe79
-@dataclass
-class _Script:
-    "How far one Learner has come with one checkpoint. It outlasts a callback that is passed to a single fit."
-
-    finished: int = 0
-    searched: int = 0  # the calls of `lr_find`
-    searches: dict[str, Any] = field(default_factory=dict)
-    checkpoint: Checkpoint = field(default_factory=dict)  # as it was last saved, without the `latest` state
-    converters: dict[int, AutoWorkersCallback] = field(default_factory=dict)  # for stock loaders, by their count
-
-
-_scripts: weakref.WeakKeyDictionary[Learner, dict[Path, _Script]] = weakref.WeakKeyDictionary()
+# %% ../nbs/api/22_resuming.ipynb #a35ad9d7
+# For each Learner's stock loaders, by their count of workers. They outlast a callback that is passed to one fit.
+_converters: weakref.WeakKeyDictionary[Learner, dict[int, AutoWorkersCallback]] = weakref.WeakKeyDictionary()
 
 
 def _comes_from_fit() -> bool:
@@ -59,134 +37,24 @@ def _comes_from_fit() -> bool:
     return bool(frame and frame.f_back.f_code.co_name == "_with_events")
 
 
-def _pass_epochs(learn: Learner, count: int, all_batches: Callable[[], None] | None = None) -> None:
-    "Have the fit's first `count` epochs pass without any event. The next one trains through `all_batches`."
-
-    def with_events(*arguments: Any) -> None:
-        if learn.epoch == min(count, learn.n_epoch - 1):
-            del learn._with_events
-        if learn.epoch == count:
-            learn.all_batches = all_batches
-            try:
-                learn._with_events(*arguments)
-            finally:
-                vars(learn).pop("all_batches", None)
-
-    if learn.n_epoch:
-        learn._with_events = with_events
-
-
-def _on_cpu(weights: dict[str, Any]) -> dict[str, Any]:
-    return {name: part.to("cpu", copy=True) if torch.is_tensor(part) else part for name, part in weights.items()}
-
-
-def _on_engine(learn: Learner, script: _Script, loader: Any) -> Any:
+def _on_engine(learn: Learner, loader: Any) -> Any:
     "`loader`, or one like it that can say where it is. A stock one keeps its count of workers."
     converter = next((callback for callback in learn.cbs if isinstance(callback, AutoWorkersCallback)), None)
     if not converter and hasattr(type(loader), "_on_engine") and isinstance(loader._on_engine(), ResumableLoader):
         return loader._on_engine()
     if not converter:
         count = getattr(vars(loader).get("fake_l", loader), "num_workers", 0)
-        converter = script.converters.setdefault(count, AutoWorkersCallback(num_workers=count))
+        converter = _converters.setdefault(learn, {}).setdefault(count, AutoWorkersCallback(num_workers=count))
     made = converter._on_engine(loader)
     if not isinstance(made, ResumableLoader):
         raise TypeError(f"ResumeCallback needs fastai's or torch's loaders, not a {type(loader).__name__}.")
     return made
 
-# %% ../nbs/api/22_resuming.ipynb #da73fcdd
-class _Fit:
-    "One fit of `learn`, and its part in the checkpoint `file`."
 
-    def __init__(self, learn: Learner, script: _Script, file: Path) -> None:
-        self._learn, self._script, self._file = learn, script, file
-        self.loaders = {
-            name: _on_engine(learn, script, loader) for name, loader in zip(("train", "valid"), learn.dls.loaders)
-        }
-        self.number, self.rows = script.finished, list[Any]()
-        checkpoint = read_checkpoint(file)
-        latest = checkpoint.pop("latest")
-        if checkpoint["finished"] < self.number:  # it has been deleted, or couldn't be written
-            checkpoint = script.checkpoint
-        checkpoint["models"] = {name: _on_cpu(weights) for name, weights in checkpoint["models"].items()}
-        self._checkpoint = script.checkpoint = checkpoint
-        self._latest: Any = latest if self.number == len(checkpoint["fits"]) - 1 else None
-        model = describe_model(learn.model)
-        self._architecture = digest(model).hex()
-        self._description = model | describe_data(self.loaders) | describe_schedule(learn)
-        self.was_saved = self.number < len(self._checkpoint["fits"])
-        self.was_finished = self.number < self._checkpoint["finished"]
-        if self.was_saved:
-            self._saved = self._checkpoint["fits"][self.number]
-            check_description(self._saved["description"], self._description, self.number, file)
-        getattr(learn.dls, "n_inp", None)  # fastai may make a batch to learn it, which draws
+def _loaders_of(learn: Learner) -> dict[str, Any]:
+    return {name: _on_engine(learn, loader) for name, loader in zip(("train", "valid"), learn.dls.loaders)}
 
-    def show_saved_rows(self) -> None:
-        restore_record(self._learn, self._saved["record"])
-        self.rows = revived(self._saved["rows"])
-        if bar := vars(getattr(self._learn, "progress", self)).get("mbar"):
-            bar.update(0)
-        for row in self.rows:
-            self._learn.logger(row)
-
-    def load_model(self) -> None:
-        self._learn.model.load_state_dict(self._checkpoint["models"][self._architecture])
-
-    def skip(self) -> None:
-        "Leave the Learner as the finished fits did, whatever model other callbacks have loaded."
-        self.load_model()
-        if self._latest:
-            self._restore()
-
-    def resume(self) -> None:
-        "Have the training loop go to the saved batch."
-        learn, counts = self._learn, self._latest["training"]["counts"]
-        epoch, start = counts["epoch"], counts["iter"] + 1
-        place = f"epoch {epoch}, after batch {start} of {len(self.loaders['train'])}"
-        print(f"Resuming fit {self.number + 1} at {place}, from {self._file}.")
-        learn.model.load_state_dict(self._latest["weights"])
-
-        def all_batches() -> None:
-            del learn.all_batches
-            self._restore()
-            learn.n_iter = len(learn.dl)
-            for number, batch in enumerate(learn.dl, start):
-                learn.one_batch(number, batch)
-
-        _pass_epochs(learn, epoch, all_batches)
-
-    def _restore(self) -> None:
-        restore_training(self._learn, self._latest["training"])
-        for name, loader in self.loaders.items():
-            if (state := self._latest["loaders"][name])["epoch"]:
-                loader.load_state_dict(state)
-            else:
-                loader._planner.bookmark.restore(state, loader._sources())
-                loader._planner.skips.load(state.get("skipped", []))
-            loader._planner.bookmark.resumed = False  # the script makes every other call again, as it did before
-        write_random(self._latest["random"])
-        self._latest = None
-
-    def save(self, finished: bool) -> None:
-        learn, checkpoint = self._learn, self._checkpoint
-        entry = {"description": self._description, "record": record_of(learn), "rows": plain(self.rows)}
-        checkpoint["fits"][self.number :] = [entry]
-        checkpoint["finished"] = self.number + finished
-        checkpoint["searches"] |= self._script.searches
-        weights = plain(dict(learn.model.state_dict()))
-        if finished:
-            checkpoint["models"][self._architecture] = _on_cpu(weights)
-        latest = {
-            "weights": None if finished else weights,
-            "training": training_state(learn),
-            "loaders": {name: loader._state(finished or name != "train") for name, loader in self.loaders.items()},
-            "random": read_random(),
-        }
-        try:
-            write_checkpoint({**checkpoint, "latest": latest}, self._file)
-        except (OSError, RuntimeError) as error:
-            warn(f"The checkpoint {self._file} couldn't be written ({error}). The fit goes on without it.")
-
-# %% ../nbs/api/22_resuming.ipynb #f6c7666e
+# %% ../nbs/api/22_resuming.ipynb #816bbef4
 def _check_interval(name: str, value: Any, kind: Any) -> None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not value > 0):
         raise ValueError(f"{name}={value!r} is not valid. Use a positive number, or None.")
@@ -196,6 +64,7 @@ class ResumeCallback(PicklesAsPlain):
     "Saves the fit as it goes. Run the same script again after a kill, and it goes on from the last saved batch."
 
     order = 1000  # after every other callback has done its part
+    _not_deep_copied = ("_fit", "_search")
 
     def __init__(
         self,
@@ -206,64 +75,44 @@ class ResumeCallback(PicklesAsPlain):
         _check_interval("every_minutes", every_minutes, Real)
         _check_interval("every_batches", every_batches, Integral)
         self.fname, self.every_minutes, self.every_batches = fname, every_minutes, every_batches
-        self._fit: _Fit | None = None
-        self._search = ""  # the name of the `lr_find` that is running
+        self._fit: Fit | None = None
+        self._search: dict[str, Any] | None = None  # the entry of the `lr_find` that is running
 
     def before_fit(self) -> None:
         if not _comes_from_fit():
             return
         if num_distrib() > 1:
             raise ValueError("ResumeCallback can't resume a fit on several ranks. Use the loaders' state_dict().")
-        learn, self._fit = self.learn, None
-        self._file = Path(learn.path, learn.model_dir, f"{self.fname}.ckpt").absolute()
-        self._script = _scripts.setdefault(learn, {}).setdefault(self._file, _Script())
+        learn, self._fit, self._search = self.learn, None, None
+        run = run_of(Path(learn.path, learn.model_dir, f"{self.fname}.ckpt").absolute())
+        getattr(learn.dls, "n_inp", None)  # fastai may make a batch to learn it, which draws
         if hasattr(learn, "lr_finder"):
-            return self._before_search()
-        self._fit, self._saved_at = _Fit(learn, self._script, self._file), time.monotonic()
-        if self._fit.was_finished:
-            print(f"Fit {self._fit.number + 1} was finished in an earlier run, and is skipped. {afresh(self._file)}")
-            self._fit.show_saved_rows()
-            self._fit.load_model()
-            _pass_epochs(learn, learn.n_epoch)
-        elif self._fit.was_saved:
-            self._fit.show_saved_rows()
-            self._fit.resume()
-
-    def _before_search(self) -> None:
-        finder = self.learn.lr_finder
-        self._script.searched += 1
-        self._search = repr((self._script.searched, finder.num_it, finder.scheds["lr"](0), finder.scheds["lr"](1)))
-        if record := read_checkpoint(self._file)["searches"].get(self._search):
-            restore_record(self.learn, record)
-            _pass_epochs(self.learn, self.learn.n_epoch)
-
-    def after_epoch(self) -> None:
-        if self._fit and len(self.recorder.values) > len(self._fit.rows):
-            self._fit.rows.append(list(self.recorder.log))
+            finder = learn.lr_finder
+            call = repr((finder.num_it, finder.scheds["lr"](0), finder.scheds["lr"](1)))
+            self._search = run.search(
+                learn, Experiment(learn, _loaders_of(learn), run.history(learn).has_trained), call
+            )
+        elif learn.n_epoch:
+            self._fit = Fit(learn, run, partial(_loaders_of, learn))
 
     def before_train(self) -> None:
         if self._fit:
-            self.learn.dl = _on_engine(self.learn, self._script, self.learn.dl)
+            self.learn.dl = _on_engine(self.learn, self.learn.dl)
 
     before_validate = before_train
 
     def after_batch(self) -> None:
         if not (self._fit and self.training):
             return
-        by_time = self.every_minutes and time.monotonic() - self._saved_at >= 60 * self.every_minutes
+        by_time = self.every_minutes and time.monotonic() - self._fit.saved_at >= 60 * self.every_minutes
         if by_time or (self.every_batches and self.train_iter % self.every_batches == 0):
-            self._fit.save(finished=False)
-            self._saved_at = time.monotonic()
+            self._fit.save()
 
     def after_fit(self) -> None:
         if not _comes_from_fit():
             return
-        if self._fit is None:
-            self._script.searches[self._search] = record_of(self.learn)
-            return
-        if self._fit.was_finished:
-            self._fit.skip()
-        else:
-            self.after_epoch()  # which early stopping cuts short
-            self._fit.save(finished=True)
-        self._script.finished, self._fit = self._fit.number + 1, None
+        fit, search, self._fit, self._search = self._fit, self._search, None, None
+        if fit:
+            fit.finish()
+        elif search:
+            restore_record(self.learn, search.setdefault("record", record_of(self.learn)))
