@@ -36,6 +36,16 @@ def ran(capsys):
     return lambda: capsys.readouterr().out.count("ran")
 
 
+def hidden():
+    """A setting that no key has, and that reaches every worker: this reads the environment behind Python's back."""
+    return float(os.environ._data[os.environ.encodekey("HIDDEN")])
+
+
+@pytest.fixture
+def hide(monkeypatch):
+    return lambda number: monkeypatch.setenv("HIDDEN", str(number))
+
+
 @cached
 def at_the_top_of_a_module(index):
     print("ran")
@@ -199,43 +209,44 @@ def test_a_key_that_costs_more_than_the_function_is_reported():
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_hidden_change_is_found_before_any_stale_hit(strategy, monkeypatch, ran):
-    scaled = cached(lambda index: print("ran") or index * int(os.environ["SCALE"]) + 1000 * int(os.environ["SCALE"]))
+def test_a_hidden_change_is_found_before_any_stale_hit(strategy, hide, ran):
+    scaled = cached(lambda index: print("ran") or index * hidden() + 1000 * hidden())
     loader = WinTorchDL(Items(scaled, 200), 4, strategy=strategy, num_workers=2)
-    monkeypatch.setenv("SCALE", "1")
+    hide(1)
     assert values(started(loader)) == list(range(1000, 1200))
-    monkeypatch.setenv("SCALE", "2")
+    hide(2)
     with pytest.warns(RuntimeWarning, match="no longer gives what was stored") as said:
         assert values(loader) == list(range(2000, 2400, 2))
     assert len(said) == 1 and ran() > 200  # workers print nothing for an item that is compared
     assert values(loader) == list(range(2000, 2400, 2)) and ran() <= 4 * caching.FIRST_HITS
 
 
-def test_entries_from_each_epoch_are_checked(monkeypatch):
-    scaled = cached(lambda index: index * int(os.environ["SCALE"]))
+def test_entries_from_each_epoch_are_checked(hide):
+    scaled = cached(lambda index: index * hidden())
     for scale, indices in (1, [1, 2]), (2, [3, 4, 5, 6]):
-        monkeypatch.setenv("SCALE", str(scale))
+        hide(scale)
         assert values(WinTorchDL(Items(scaled), sampler=indices, num_workers=0)) == [scale * n for n in indices]
     with pytest.warns(WorkerWarning, match="no longer gives"):
         assert values(WinTorchDL(Items(scaled), sampler=range(6, 0, -1), num_workers=0)) == [12, 10, 8, 6, 4, 2]
 
 
-def test_a_change_in_mid_epoch_is_found_in_time_and_is_loud(monkeypatch):
-    setting = cached(lambda: os.getenv("SETTING"))
-    assert [setting() for _ in range(5)] == [None] * 5
-    monkeypatch.setenv("SETTING", "new")
+def test_a_change_in_mid_epoch_is_found_in_time_and_is_loud(hide):
+    setting = cached(lambda: hidden())
+    hide(0)
+    assert [setting() for _ in range(5)] == [0] * 5
+    hide(1)
     with pytest.warns(WorkerWarning, match="may be stale"):
-        assert [setting() for _ in range(caching.RECHECK)][-2:] == ["new"] * 2
+        assert [setting() for _ in range(caching.RECHECK)][-2:] == [1] * 2
 
 
-def test_the_last_bits_of_floats_may_vary_and_more_may_not(monkeypatch):
-    noisy = cached(lambda: {"x": [torch.ones(3) * 1e-9 * float(os.environ["GAIN"])], "name": "a"})
-    monkeypatch.setenv("GAIN", "1")
+def test_the_last_bits_of_floats_may_vary_and_more_may_not(hide):
+    noisy = cached(lambda: {"x": [torch.ones(3) * 1e-9 * hidden()], "name": "a"})
+    hide(1)
     first = noisy()
-    monkeypatch.setenv("GAIN", "1.000001")
+    hide(1.000001)
     assert_same(noisy(), first)
     caching._tallies.clear()
-    monkeypatch.setenv("GAIN", "1.001")
+    hide(1.001)
     with pytest.warns(RuntimeWarning, match="no longer gives"):
         assert noisy()["x"][0][0] > 1.0005e-9
 

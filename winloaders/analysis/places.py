@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['places_in', 'watched_places', 'whole']
 
-# %% ../../nbs/api/4_analysis/07_places.ipynb #e2de8009
+# %% ../../nbs/api/4_analysis/07_places.ipynb #8baf4c17
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -31,9 +31,10 @@ from winloaders.analysis.objects import (
 )
 from .user_code import globals_in, is_users, is_users_module, module_variables
 from ..planning.limits import MOST_PLACES
+from ..system.wrapping import unwrapped
 from ..work.writes import ABSENT, Cache, Entries, Members, Place, Records, State, Values, Variables
 
-# %% ../../nbs/api/4_analysis/07_places.ipynb #2ba87e78
+# %% ../../nbs/api/4_analysis/07_places.ipynb #e654b96d
 class _Attributes(Variables):
     def __init__(self, name: str, holder: Any, only: set[str] | None = None) -> None:
         super().__init__(f"{name}.{{}}", holder)
@@ -68,7 +69,7 @@ class _Globals(Variables):
         self._variables, self._keys = Place(name, variables), list(keys)
 
     def read(self) -> State:
-        return {key: self._variables.holder.get(key, ABSENT) for key in self._keys}
+        return {key: unwrapped(self._variables.holder.get(key, ABSENT)) for key in self._keys}
 
     def put(self, key: Any, value: Any) -> None:
         self._variables.put(key, value)
