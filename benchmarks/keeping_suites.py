@@ -3,13 +3,17 @@
 import os
 import time
 from argparse import Namespace
+from collections import defaultdict
+from contextlib import ExitStack
 from functools import partial
+from unittest import mock
 
 import workloads
 from fastai.vision.all import Learner, resnet18
 from measure import Tables, interleaved, seconds, summary
 
 from winloaders import ResumeCallback, WinDataLoaders, WinTorchDL, cached
+from winloaders.resume.fit import Fit
 
 
 def _five_milliseconds(index: int) -> int:
@@ -44,18 +48,24 @@ def hits(given: Namespace, source: workloads.Source) -> Tables:
 
 
 def checkpoints(given: Namespace, source: workloads.Source) -> Tables:
-    """The callback's time in a ResNet-18 fit with Adam, beside the five minutes between two saves."""
-    spent: dict[str, list[float]] = {"before_fit": [], "after_batch": [], "after_fit": []}
+    """The callback's own time in one ResNet-18 fit with Adam, with the default interval between saves."""
+    spent: dict[str, list[float]] = defaultdict(list)
 
-    class Timed(ResumeCallback):
-        def __call__(self, event: str) -> None:
-            spent.get(event, []).append(seconds(partial(super().__call__, event)))
+    def timed(method, name):
+        def call(*arguments, **keywords):
+            began = time.perf_counter()
+            method(*arguments, **keywords)
+            spent[name].append(time.perf_counter() - began)
 
-    dls = WinDataLoaders.from_dls(workloads.images(source.files(10), bs=4), num_workers=0)
-    learn = Learner(dls, resnet18(num_classes=dls.c), path=source.scratch, cbs=Timed())
-    with learn.no_bar(), learn.no_logging():
-        for _ in range(given.repeats):
-            learn.fit(1)
-    names = {"before_fit": "a fit's start", "after_batch": "a batch without a save", "after_fit": "a save"}
-    rows = {names[event]: summary(found) for event, found in spent.items()}
-    yield "ResumeCallback with ResNet-18, s", {"the default interval": summary([300]), **rows}
+        return mock.patch.object(Fit, method.__name__, call)
+
+    dls = WinDataLoaders.from_dls(workloads.images(source.files(source.count(1000, least=24)), bs=16), num_workers=0)
+    learn = Learner(dls, resnet18(num_classes=dls.c), path=source.scratch, cbs=ResumeCallback())
+    with ExitStack() as stack, learn.no_bar(), learn.no_logging():
+        stack.enter_context(timed(Fit.__init__, "its start"))
+        stack.enter_context(timed(Fit.save, "its saves"))
+        stack.enter_context(timed(Fit._end_epochs, "its end"))
+        stack.enter_context(timed(Fit.finish, "its end"))
+        whole = seconds(partial(learn.fit, source.count(5, least=1)))
+    rows = {name: summary([sum(times)]) for name, times in spent.items()}
+    yield f"ResumeCallback with ResNet-18 and {len(spent['its saves'])} saves, s", {"the fit": summary([whole]), **rows}

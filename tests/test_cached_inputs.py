@@ -9,6 +9,7 @@ import queue
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -360,3 +361,31 @@ def test_native_readers_in_workers_are_stored_and_raise_no_alarm(strategy, tmp_p
     witness.confirm(strategy)
     write_image("77.png", 0)
     assert values(loader) == [n * (n != 77) for n in range(100)] and loader.plan.strategy == strategy
+
+
+def test_a_class_in_rust_and_a_folder_of_parts_count(ran):
+    safetensors, parquet = pytest.importorskip("safetensors.numpy"), pytest.importorskip("pyarrow.parquet")
+    words = counted(lambda n: safetensors.safe_open(f"{n}.tensors", "np").get_tensor("x")[0])
+    parts = counted(lambda n: parquet.read_table(f"table{n}")["x"][0].as_py())
+    Path("table0").mkdir()
+    for value in 1, 2:
+        safetensors.save_file({"x": np.array([value])}, "0.tensors")
+        pd.DataFrame({"x": [value]}).to_parquet("table0/part.parquet")
+        assert (words(0), parts(0)) == (value, value) and ran()
+        assert (words(0), parts(0), ran()) == (value, value, 0)
+
+
+def test_what_a_call_writes_for_itself_is_no_input(ran):
+    def convert(n):
+        with tempfile.TemporaryDirectory() as folder:
+            np.save(f"{folder}/copy.npy", np.load(f"{n}.npy"))
+            np.save(f"small{n}.npy", np.load(f"{folder}/copy.npy"))
+        pd.DataFrame({"n": [n]}).to_csv(f"log{n // 10}.csv", mode="a")
+        return n
+
+    convert = counted(convert)
+    for n in range(3):
+        np.save(f"{n}.npy", [n])
+    assert (list(map(convert, [0, 1, 2] * 2)), ran()) == ([0, 1, 2] * 2, 3)
+    Path("small1.npy").unlink()
+    assert (list(map(convert, range(3))), ran()) == ([0, 1, 2], 1) and exists("small1.npy")

@@ -19,11 +19,10 @@ from typing import Any
 from .inputs import Inputs, state_of
 from ..system.store import file_version, wait_until_settled
 
-# %% ../../nbs/api/4_analysis/14_files_used.ipynb #5f21c103
+# %% ../../nbs/api/4_analysis/14_files_used.ipynb #bcef8295
 MOST_NAMES = 64  # in the user's variables, in one call
 MOST_IN_FOLDER = 1000
 _FILE_NAME = re.compile(r"[^\n\0]{1,1024}\.\w{1,8}")
-_HAS_FOLDER = re.compile(r"\w[/\\]|[/\\]\w")
 
 
 def _text_of(value: Any) -> str:
@@ -42,7 +41,8 @@ class FilesUsed:
         self._scopes, self._explain = scopes, explain
         self._began, self._here = time.time(), threading.local()
         self._passed: set[str] = set()  # to a library
-        self._written: set[str] = set()
+        self._read: set[str] = set()
+        self._outputs: dict[str, bool] = {}  # that the call wrote before it read them, and whether it appends
         self._held: set[str] = set()  # in the user's variables
         self.has_large_folder = False
 
@@ -74,15 +74,26 @@ class FilesUsed:
             scope.files.setdefault((path, looked_for), state)
         if isinstance(state, tuple):
             wait_until_settled(state)
+            if not looked_for:
+                self._read.add(path)
             if is_read:
                 self.explain_file(state[0])
 
     def explain_file(self, size: int) -> None:
         self._explain(size + min(4 * size, 2**16))
 
-    def note_output(self, name: Any) -> None:
+    def note_output(self, name: Any, appends: bool = False) -> None:
+        "The call makes a file or a folder. One that it has read before stays an input."
         if isinstance(name, str | bytes | os.PathLike):
-            self._written.add(os.path.abspath(os.fsdecode(name)))
+            path = os.path.abspath(os.fsdecode(name))
+            if path not in self._read:
+                self._outputs[path] = appends
+
+    def note_native_argument(self, value: Any) -> None:
+        "Native code may be reading it, so what the call writes there later doesn't make it an output."
+        text = _text_of(value)
+        if text and os.path.abspath(text) in self._passed:
+            self._read.add(os.path.abspath(text))
 
     def note_argument(self, value: Any, is_path: bool, may_be_missing: bool) -> None:
         "`value` is passed to a library, perhaps as a list of names. If it `is_path`, it may also be a folder."
@@ -94,7 +105,7 @@ class FilesUsed:
         if os.path.isfile(text) or (may_be_missing and _FILE_NAME.fullmatch(text) and not os.path.exists(text)):
             self._passed.add(os.path.abspath(text))
             self._note(text, looked_for=True, is_read=True)
-        elif is_path and may_be_missing and _HAS_FOLDER.search(text) and os.path.isdir(text):
+        elif is_path and may_be_missing and re.search(r"\w", text) and os.path.isdir(text):
             self._note_folder(text)
 
     def _note_folder(self, text: str) -> None:
@@ -127,8 +138,11 @@ class FilesUsed:
     def finish(self) -> None:
         "A file that the call has made is its output. It counts as it is now, so it is made again if it is removed."
         files = self._scopes[0].files
-        for path in self._passed:
-            if files.get((path, True)) is None or path in self._written:
-                files[path, True] = state_of(path, looked_for=True)
+        made = {path for path in self._passed if files.get((path, True)) is None}
+        for path, looked_for in list(files):
+            if self._outputs.get(path):  # a log
+                del files[path, looked_for]
+            elif path in made or path in self._outputs:
+                files[path, looked_for] = state_of(path, looked_for)
                 self.explain_file((file_version(path) or [0])[0])
         self.note_held_names()

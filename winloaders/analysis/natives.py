@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Variable', 'is_native', 'natives_named_by', 'WrappedVariables']
 
-# %% ../../nbs/api/4_analysis/13_natives.ipynb #cd510c4b
+# %% ../../nbs/api/4_analysis/13_natives.ipynb #16ac0d4e
 import os
 import sys
 import threading
@@ -14,10 +14,10 @@ from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from .reads import imports_in
-from .user_code import is_users_module, module_variables
+from .user_code import HEAP_TYPE, is_users_module, module_variables
 from ..system.wrapping import StandsIn, unwrapped
 
-# %% ../../nbs/api/4_analysis/13_natives.ipynb #472c7ac9
+# %% ../../nbs/api/4_analysis/13_natives.ipynb #5a346aea
 Variable = tuple[dict[str, Any], str]
 _LOOKS_FOR_FILES = ("stat", "lstat", "access", "_path_exists", "_path_lexists", "_path_isfile", "_path_isdir", "_isdir")
 
@@ -27,7 +27,7 @@ def is_native(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, type):
         in_python = any(type(getattr(value, name, None)) is FunctionType for name in ("__init__", "__new__"))
-        if in_python or kind is not type and type(kind.__call__) is FunctionType or issubclass(value, BaseException):
+        if in_python or type(kind.__call__) is FunctionType or issubclass(value, BaseException):
             return False
     elif kind.__name__ not in ("builtin_function_or_method", "cython_function_or_method", "nb_func"):
         return False
@@ -35,6 +35,8 @@ def is_native(value: Any) -> bool:
     if module is None:  # a method, or else a function of an older OpenCV's
         return kind is BuiltinFunctionType and value.__self__ is None and value.__qualname__ == name
     library = module.partition(".")[0]
+    if library == "builtins":  # which is also where a class in Rust says that it is from
+        return bool(issubclass(kind, type) and value.__flags__ & HEAP_TYPE)
     if library in ("numpy", "torch", "posix", "nt"):
         return name == "from_file" or name in _LOOKS_FOR_FILES
     return library not in sys.stdlib_module_names and not is_users_module(module)

@@ -253,12 +253,12 @@ class Observed:
             for helper in self._ran_helpers:
                 memo_of(helper).doubt(helper)
 
-# %% ../../nbs/api/4_analysis/15_observing.ipynb #3102b418
+# %% ../../nbs/api/4_analysis/15_observing.ipynb #deae37bd
 _PROCESS_EVENTS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.fork", "_winapi.CreateProcess")
 _EVENTS = {
     **dict.fromkeys(_PROCESS_EVENTS, PROCESS),
     **dict.fromkeys(("socket.connect", "socket.sendto"), NETWORK),
-    **dict.fromkeys(("open", "os.listdir", "os.scandir", "sqlite3.connect"), ""),
+    **dict.fromkeys(("open", "os.listdir", "os.scandir", "os.mkdir", "sqlite3.connect"), ""),
 }
 
 
@@ -273,7 +273,10 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
     elif event == "sqlite3.connect":
         _note_database(observed, os.fsdecode(arguments[0]))
     elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT):
-        observed.files.note_output(arguments[0])
+        observed.files.note_output(arguments[0], appends=bool(arguments[2] & os.O_APPEND))
+    elif event == "os.mkdir":
+        if not os.path.isdir(arguments[0]):
+            observed.files.note_output(arguments[0])
     elif not caller.f_globals.get("__name__", "").startswith(("importlib", "_frozen_importlib")):
         observed.files.note("." if arguments[0] is None else arguments[0], looked_for=False)
 
@@ -304,6 +307,8 @@ def _call_native(function: Callable[..., Any], instance: Any, arguments: Any, ke
     observed = _observed()
     if observed:
         observed.note_arguments([*arguments, *keywords.values()], (), directly=True)
+        for value in arguments:
+            observed.files.note_native_argument(value)
     return function(*arguments, **keywords)
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Outcome', 'BATCH_ITEMS', 'TRAINING_ITEMS', 'try_out', 'try_again']
 
-# %% ../../nbs/api/21_resume/04_trial.ipynb #8d7bc3cf
+# %% ../../nbs/api/21_resume/04_trial.ipynb #0a8d3617
 import copy
 import itertools
 import math
@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ from ..analysis.digest import raw_bytes
 from ..analysis.graph import ObjectGraph
 from ..analysis.handles import mapped_root
 from ..analysis.objects import variables_of
+from ..analysis.user_code import is_users
 from ..engine.resume import read_random, write_random
 from ..loaders import convert
 from .memory import holders_of
@@ -87,7 +89,7 @@ def _as_plain_tensors(batch: Any) -> Any:
     "As fastai's `CastToTensor` passes a batch on."
     return tree_map_only(torch.Tensor, partial(torch.Tensor._make_subclass, torch.Tensor), batch)
 
-# %% ../../nbs/api/21_resume/04_trial.ipynb #db029992
+# %% ../../nbs/api/21_resume/04_trial.ipynb #3bbb614e
 _LONG = 64  # rows, from which on a container is a table
 
 
@@ -121,13 +123,26 @@ def _table_hash(table: Any) -> str:
     return xxh3_128_hexdigest("\n".join(rows).encode(errors="surrogatepass"))
 
 
-def _tables_of(loader: Any) -> Iterator[tuple[str, Sketch]]:
-    weights = [vars(loader).get("wgts"), variables_of(vars(loader).get("sampler")).get("weights")]
-    graph = ObjectGraph(loader._as_job(), [{"dataset": loader.dataset, "weights": weights}])
+def _holds_data(part: Any) -> bool:
+    "Another library's tables, such as a tokenizer's, vary for reasons of their own."
+    library = str(type(part).__module__).partition(".")[0]
+    return (
+        is_users(type(part)) or library in ("builtins", "collections", "types") or library.startswith(("fast", "torch"))
+    )
+
+
+def _tables_of(loader: Any, hashes: dict[int, str]) -> Iterator[tuple[str, Sketch]]:
+    "A table's name has its length, so one that grows, as a cache does, isn't compared. `hashes` has those done so far."
+    weights = vars(loader).get("wgts", variables_of(vars(loader).get("sampler")).get("weights"))
+    graph = ObjectGraph(loader._as_job(), [SimpleNamespace(dataset=loader.dataset, weights=weights)])
     for table in graph.of((list, tuple, dict, np.ndarray, torch.Tensor, pd.DataFrame)):
         with suppress(TypeError):
-            if id(table) in graph.parents and len(table) >= _LONG and "._" not in graph.path(table):
-                yield graph.path(table), (_table_hash(table), "")
+            if id(table) not in graph.parents or len(table) < _LONG or "._" in graph.path(table):
+                continue
+            if all(_holds_data(holder) for holder, _, _ in graph.steps(table)):
+                if id(table) not in hashes:
+                    hashes[id(table)] = _table_hash(table)
+                yield f"{graph.path(table)} of {len(table)} rows", (hashes[id(table)], "")
 
 
 def _spread(count: int) -> Iterator[int]:
@@ -135,7 +150,7 @@ def _spread(count: int) -> Iterator[int]:
     step = next(step for step in itertools.count(int(0.618 * count)) if math.gcd(step, count) == 1)
     return (place * step % count for place in range(count))
 
-# %% ../../nbs/api/21_resume/04_trial.ipynb #67c52c52
+# %% ../../nbs/api/21_resume/04_trial.ipynb #74408823
 Outcome = dict[str, Any]  # of a trial, as plain data
 BATCH_ITEMS = 8
 TRAINING_ITEMS = "train data's items"
@@ -159,10 +174,10 @@ class _Trial:
         self.last_batch = earlier and earlier["last batch"]
 
     def run(self, loaders: dict[str, Any]) -> None:
-        batches = {}
+        batches, hashes = {}, dict[int, str]()
         for name, loader in loaders.items():
             with suppress(Exception):  # it is a stream, or can't be copied, or its items write to something shared
-                self.results |= {f"{name} data's table {path}": found for path, found in _tables_of(loader)}
+                self.results |= {f"{name} data's table {path}": found for path, found in _tables_of(loader, hashes)}
                 with on_a_copy(copied := convert(loader, {})) as guarded, guarded():
                     batches[name] = on_one_torch_thread(self._try_data, name, copied)
         for name, batch in batches.items():
