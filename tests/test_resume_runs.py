@@ -66,6 +66,16 @@ def test_a_process_that_didnt_come_to_the_broken_fit_leaves_it(tmp_path):
     assert len(killer.seen) == 4
 
 
+def test_a_fit_resumes_in_training_mode_whatever_came_before_it(tmp_path):
+    with process():
+        two_fits(tmp_path, Killer(at=4))
+    with process():
+        (learn := make_learner(tmp_path, killer := Killer())).model.eval()
+        learn.fit(1, 0.1)
+    assert_same(weights(learn), two_fits(tmp_path, every=None)[0])
+    assert len(killer.seen) == 3
+
+
 def test_a_script_without_a_seed_resumes(tmp_path):
     with process():
         (learn := make_learner(tmp_path, Killer(at=19), seed=None, width=200)).fit(1, 0.1)
@@ -341,6 +351,10 @@ def test_another_runs_rows_stay_in_a_shared_log(tmp_path):
     with process():
         make_learner(tmp_path, None, CSVLogger(append=True)).fit(2)
     assert epochs_logged() == "e0" + "e012" + "e1"
+    make_learner(tmp_path, None, CSVLogger(), every=None, seed=1).fit(3)
+    with process():
+        make_learner(tmp_path, None, CSVLogger(append=True)).fit(2)
+    assert epochs_logged() == "e012" + "e01"
 
 
 def test_a_fit_that_another_process_is_making_isnt_taken_over(tmp_path):

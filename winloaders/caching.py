@@ -93,7 +93,7 @@ _tallies: defaultdict[object, _Tally] = defaultdict(_Tally)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_tallies.clear)
 
-# %% ../nbs/api/02_caching.ipynb #a4623043
+# %% ../nbs/api/02_caching.ipynb #dd143a0c
 class _Draws(Exception):
     "The result depends on random numbers."
 
@@ -115,6 +115,11 @@ def _compute(make: Callable[[], Any], identity: Identity, name: str, repeats: in
                     "Cache only the part that reads or computes, and draw in a step after it."
                 )
     return result, observed
+
+
+def _workers_blur_the_count() -> bool:
+    "Windows counts the bytes of all threads together, and ours read files and batches."
+    return os.name == "nt" and any(thread.name.startswith("winloaders") for thread in threading.enumerate())
 
 
 def _precision() -> list[object]:
@@ -177,7 +182,7 @@ class _Entry:
         contents = pickle.dumps((observed.inputs.files, observed.inputs.variables, references, epoch, data))
         return self.store.put(self._key(observed.inputs.relative), (self.generation, self.named), contents)
 
-# %% ../nbs/api/02_caching.ipynb #5b60957d
+# %% ../nbs/api/02_caching.ipynb #c2994354
 class _CachedCall:
     def __init__(self, call: Call, check: bool, pure: bool) -> None:
         self._call, self._check, self._pure, self._name = call, check, pure, call.function.__name__
@@ -269,8 +274,7 @@ class _CachedCall:
         inputs = observed.inputs
         if inputs.unaccounted and not self._pure:
             tally.unaccounted += 1
-            # Windows counts the bytes of every thread together, so there one call proves nothing.
-            may_be_chance = inputs.unaccounted == UNSEEN_FILE and os.name == "nt" and threading.active_count() > 1
+            may_be_chance = inputs.unaccounted == UNSEEN_FILE and _workers_blur_the_count()
             if not may_be_chance or tally.unaccounted == MOST_UNACCOUNTED:
                 self._cant_follow(inputs.unaccounted)
             return result

@@ -54,7 +54,7 @@ def _on_engine(learn: Learner, loader: Any) -> Any:
 def _loaders_of(learn: Learner) -> dict[str, Any]:
     return {name: _on_engine(learn, loader) for name, loader in zip(("train", "valid"), learn.dls.loaders)}
 
-# %% ../nbs/api/22_resuming.ipynb #816bbef4
+# %% ../nbs/api/22_resuming.ipynb #a7e06234
 def _check_interval(name: str, value: Any, kind: Any) -> None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not value > 0):
         raise ValueError(f"{name}={value!r} is not valid. Use a positive number, or None.")
@@ -94,6 +94,10 @@ class ResumeCallback(PicklesAsPlain):
             )
         elif learn.n_epoch:
             self._fit = Fit(learn, run, partial(_loaders_of, learn))
+
+    def after_epoch(self) -> None:
+        if self._fit:
+            self._fit.note_row()
 
     def before_train(self) -> None:
         if self._fit:

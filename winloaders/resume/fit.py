@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Fit']
 
-# %% ../../nbs/api/21_resume/12_fit.ipynb #04201528
+# %% ../../nbs/api/21_resume/12_fit.ipynb #d3ec201f
 import time
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +22,7 @@ from .restoring import Restorer, TrialDiffers
 from .run import Run, say
 from .saving import Loaders, Saver
 from .training_state import weights_of
+from .trial import has_loss
 
 # %% ../../nbs/api/21_resume/12_fit.ipynb #17540c07
 class _Override:
@@ -47,7 +48,7 @@ class _Override:
             if self._former:
                 vars(self._learn)[self._name] = self._former
 
-# %% ../../nbs/api/21_resume/12_fit.ipynb #cb418301
+# %% ../../nbs/api/21_resume/12_fit.ipynb #538f841b
 class Fit:
     """One fit of `learn`, from `before_fit` to `after_fit`, which calls `finish`.
 
@@ -62,6 +63,7 @@ class Fit:
         self._skipped: Save | None = None  # the save of a finished fit
         self._pending: Restorer | None = None  # for a broken one, until its epoch's training begins
         self._last: tuple[Save | None, Weights] | None = None  # as the last epoch left it
+        self._stopped = False  # by an exception
         self._epochs, self.saved_at = learn.n_epoch, time.monotonic()
         if self._place.match:
             self._open(self._place.match)
@@ -90,8 +92,9 @@ class Fit:
         if not save:
             return self._train_again("the checkpoint lacks its weights", is_same=True)
         finished, columns = not save.get("position"), list(self._learn.recorder.metric_names)
-        if finished and not match.data_compared:
-            return self._train_again("its items can't be compared with the earlier run's", is_same=False)
+        if finished and not (match.data_compared and has_loss(save.get("trial"))):
+            # From the same weights, it must come to the next fit's start again. Otherwise nothing can tell.
+            return self._train_again("its items or its loss can't be tried", is_same=not match.same_weights)
         if finished and save.get("columns", columns) != columns:
             return self._train_again("it had other metrics", is_same=True)
         # A broken fit has gone on writing after its save, and will write those files again.
@@ -122,14 +125,12 @@ class Fit:
         "Raises `CantRestore`, or else says `news` and shows the saved rows of the table."
         assert self._pending
         self._pending.finish()
-        skipped, self._pending = not self._pending.save.get("position"), None
+        self._pending = None
         say(news)
-        entries = self._checkpoint.fits[self._number :]
-        with self._logs.going_back(entries, skipped):
-            for row in self._saver.rows:
-                self._learn.logger(row)
-        if not skipped:
-            entries[0]["logs"] = self._logs.sections
+        self._logs.go_on_from(self._checkpoint.fits[self._number].get("logs", {}))
+        self._checkpoint.fits[self._number]["logs"] = self._logs.starts
+        for row in self._saver.rows:
+            self._learn.logger(row)
 
     def _cant_restore(self, error: CantRestore) -> None:
         "Start to train. Raises a `ValueError` if the script may have been edited, and a broken fit would be lost."
@@ -150,7 +151,7 @@ class Fit:
             self._start()
 
     def _train_again(self, why: str, is_same: bool) -> None:
-        "If it `is_same` experiment beyond doubt, the later fits' saves hold, even if this one ends a little otherwise."
+        "If it `is_same` experiment, the later fits' saves hold, even if this one ends a little otherwise."
         say(f"Fit {self._number + 1} of {self._checkpoint.file} is trained again, since {why}.")
         run = self._run
         run.trusts_later = is_same and (run.trusts_later or not run.trained_again)
@@ -160,11 +161,12 @@ class Fit:
     def _start(self) -> None:
         "Train from the beginning, with a new entry."
         checkpoint, number = self._checkpoint, self._number
-        with self._logs.going_back(checkpoint.fits[number:], skipped=False):
-            entry = {"description": self._experiment.description, "start": self._experiment.start(), "ended": False}
-        checkpoint.fits[number : number + 1] = [{**entry, "logs": self._logs.sections}]
+        if number < len(checkpoint.fits):
+            self._logs.go_on_from(checkpoint.fits[number].get("logs", {}))
+        entry = {"description": self._experiment.description, "start": self._experiment.start(), "ended": False}
+        checkpoint.fits[number : number + 1] = [{**entry, "logs": self._logs.starts}]
         checkpoint.saved.discard(number)
-        if self._logs.sections:  # rows may be logged before the first save
+        if self._logs.starts:  # rows may be logged before the first save
             self._saver.write()
 
     def _save(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -185,31 +187,30 @@ class Fit:
                 if self._skipped.get("cancelled") and epoch == self._skipped["epoch"]:
                     raise CancelFitException
             elif not self._pending:
-                self._train(run_epoch)
+                run_epoch()
             elif epoch == self._pending.save["position"][0]:
                 self._resume(run_epoch)
         except CancelFitException:
             self._end_epochs(cancelled=True)
             raise
         except BaseException as error:
+            self._stopped = True
             self._leave()
             self._run.stop(self._learn, error, sketch_weights(self._learn.model))
             raise
         if epoch == self._epochs - 1:
             self._end_epochs(cancelled=False)
 
-    def _train(self, run_epoch: Callable[[], None]) -> None:
+    def note_row(self) -> None:
+        "After an epoch."
         recorder = self._learn.recorder
-        try:
-            run_epoch()
-        finally:  # early stopping cuts `after_epoch` short
-            if len(recorder.values) > len(self._saver.rows):
-                self._saver.rows.append(list(recorder.log))
+        if len(recorder.values) > len(self._saver.rows):
+            self._saver.rows.append(list(recorder.log))
 
     def _resume(self, run_epoch: Callable[[], None]) -> None:
         saved_epoch = self._learn.epoch
         try:
-            self._train(run_epoch)
+            run_epoch()
             if self._pending:
                 raise CantRestore("a callback has cancelled the epoch of its save")
             return
@@ -217,7 +218,7 @@ class Fit:
             self._cant_restore(error)
         for epoch in range(saved_epoch + 1):  # which fastai's loop has passed
             self._learn.epoch = epoch
-            self._train(run_epoch)
+            run_epoch()
 
     def _rest_of_training(self) -> None:
         assert self._pending
@@ -242,6 +243,7 @@ class Fit:
 
     def _end_epochs(self, cancelled: bool) -> None:
         self._leave()
+        self.note_row()  # since early stopping cuts `after_epoch` short
         save = None if self._skipped else self._saver.take(finished=True)
         if save:
             save |= {"cancelled": cancelled, "epoch": self._learn.epoch}
@@ -250,6 +252,8 @@ class Fit:
     def finish(self) -> None:
         "After every other callback's `after_fit`, which may have loaded the best weights."
         model = self._learn.model
+        if self._stopped:  # so this is a later fit's event, which was cancelled before we heard of it
+            return
         if not self._last:  # a Learner's own loop has ended early
             self._end_epochs(cancelled=False)
         assert self._last
@@ -260,4 +264,6 @@ class Fit:
             self._saver.write(save, ended=True)
         elif "final weights" in self._skipped:
             load_weights(model, self._skipped["final weights"])
+            if self._number in self._checkpoint.saved:  # it is from format 1, and moves to a part
+                self._saver.write({**self._skipped, "files": {}}, ended=True)
         self._run.finish()

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['Written', 'MOST_COPIES', 'ModelFiles', 'AppendedLogs']
 
-# %% ../../nbs/api/21_resume/08_outputs.ipynb #13327d24
+# %% ../../nbs/api/21_resume/08_outputs.ipynb #fb7b4dff
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import torch
 from fastai.callback.progress import CSVLogger
 from fastai.learner import Learner
-from xxhash import xxh3_128, xxh3_128_hexdigest
+from xxhash import xxh3_128
 
 from .checkpoint import Checkpoint, Entry, write_whole
 from ..system.store import file_version
@@ -89,48 +90,44 @@ class ModelFiles:
         self._written, self._saved = dict(written), [name for name, (_, part) in written.items() if part]
         self._versions = self._listed() | {name: file_version(self._folder / name) for name in self._saved}
 
-# %% ../../nbs/api/21_resume/08_outputs.ipynb #f2bea641
+# %% ../../nbs/api/21_resume/08_outputs.ipynb #e74cb377
+class _NewRows:
+    "Stands in for a log's `write`. The fit's section has the rows `logged`, and ends the file if it `is_last`."
+
+    def __init__(self, write: Callable[[str], int], header: str, logged: list[str], is_last: bool) -> None:
+        self._write, self._header, self._logged, self._is_last = write, header, deque(logged), is_last
+
+    def __call__(self, row: str) -> int:
+        if self._logged and self._timeless(self._logged[0]) == self._timeless(row):
+            self._logged.popleft()
+            return len(row)
+        if self._logged or not self._is_last:  # it doesn't follow on from the end of the file
+            self._write(f"{self._header}\n")
+            self._logged, self._is_last = deque(), True
+        return self._write(row)
+
+    def _timeless(self, row: str) -> str:
+        return row.rpartition(",")[0] if self._header.endswith(",time") else row.rstrip()
+
+
 class AppendedLogs:
-    "The files of the Learner's `CSVLogger`s that append."
+    "The files of the Learner's `CSVLogger`s that append. Each has just been given a header."
 
     def __init__(self, learn: Learner) -> None:
-        self._header = (",".join(learn.recorder.metric_names) + os.linesep).encode()
-        self._loggers = {str(each.fname): each for each in learn.cbs if isinstance(each, CSVLogger) and each.append}
-        self._before: dict[str, bytes] = {}  # this run's header
-        for name, logger in self._loggers.items():
-            logger.file.flush()
-            self._before[name] = Path(logger.file.name).read_bytes().removesuffix(self._header)
-        self.sections = {name: self._section(name, len(text)) for name, text in self._before.items()}
+        self._header = ",".join(learn.recorder.metric_names)
+        self._files = {str(each.fname): each.file for each in learn.cbs if isinstance(each, CSVLogger) and each.append}
+        self.starts: dict[str, int] = {}  # of this fit's sections
+        for name, file in self._files.items():
+            file.flush()
+            self.starts[name] = file.tell() - len((self._header + os.linesep).encode(file.encoding))
 
-    def _section(self, name: str, start: int) -> tuple[int, str]:
-        "Where a section starts, and a hash by which to know the file again."
-        return start, xxh3_128_hexdigest(self._before[name][:start])
-
-    def _starts(self, name: str, entries: list[Entry]) -> list[int]:
-        "Where the sections of `entries` start, as far as the file still has them."
-        sections = [entry.get("logs", {}).get(name) for entry in entries]
-        text = self._before[name]
-        return [each[0] for each in sections if each and each[0] < len(text) and each == self._section(name, each[0])]
-
-    @contextmanager
-    def going_back(self, entries: list[Entry], skipped: bool) -> Iterator[None]:
-        """For the fit of the first of `entries`, whose saved rows are logged inside the block.
-
-        A fit that trains writes its section again. One that is `skipped` adds nothing. Others' rows are never cut."""
-        with ExitStack() as cleanup:
-            for name, logger in self._loggers.items():
-                if not self._starts(name, entries[:1]):
-                    continue
-                text, starts = self._before[name], self._starts(name, entries)
-                only_ours = text.count(self._header[:6], starts[0]) == len(starts)  # each header starts `epoch,`
-                if only_ours and not skipped:
-                    logger.file.truncate(starts[0])
-                    logger.file.write(self._header.decode().rstrip() + "\n")
-                    logger.file.flush()
-                    self.sections[name] = self._section(name, starts[0])
-                    continue
-                if skipped:
-                    logger.file.truncate(len(text))
-                cleanup.callback(setattr, logger, "file", logger.file)
-                logger.file = cleanup.enter_context(tempfile.TemporaryFile("w"))
-            yield
+    def go_on_from(self, starts: dict[str, int]) -> None:
+        "Take up the sections that this fit began in an earlier run, where the files still have them."
+        for name in starts.keys() & self._files.keys():
+            file, end = self._files[name], self.starts[name]
+            lines = Path(file.name).read_bytes()[starts[name] : end].decode(file.encoding, "replace").splitlines()
+            if lines[:1] == [self._header]:
+                logged = list(takewhile(lambda line: not line.startswith("epoch,"), lines[1:]))
+                file.truncate(end)  # which drops the new header
+                file.write = _NewRows(file.write, self._header, logged, is_last=len(logged) == len(lines) - 1)
+                self.starts[name] = starts[name]

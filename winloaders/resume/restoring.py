@@ -20,7 +20,7 @@ from .saving import Loaders, Saver
 from .training_state import record_of, restore_record, restore_training, training_state
 from .trial import try_again
 
-# %% ../../nbs/api/21_resume/11_restoring.ipynb #b18511a2
+# %% ../../nbs/api/21_resume/11_restoring.ipynb #d13dba73
 class TrialDiffers(CantRestore):
     "The trial of a save has come out differently."
 
@@ -50,8 +50,10 @@ class Restorer:
 
     def finish(self) -> None:
         save, memories, loaders = self.save, self._saver.memories, self._loaders()
-        with suppress(CantRestore):  # the events that begin an epoch have come for a second time
-            memories.restore(changes(memories.read(), self._begun))
+        # The events that begin an epoch have come for a second time. Only the mode that they have set stays.
+        repeated = changes(memories.read(), self._begun)
+        with suppress(CantRestore):
+            memories.restore({key: saved for key, saved in repeated.items() if key[1] != "training"})
         self._restore()
         steps = try_again(self._learn, loaders, False, save["trial"])[0] if "trial" in save else []
         if steps:

@@ -22,7 +22,7 @@ from .plain_data import plain, tag_of
 from .training_state import device_of, not_finite, record_of, training_state
 from .trial import try_out
 
-# %% ../../nbs/api/21_resume/10_saving.ipynb #a67ace72
+# %% ../../nbs/api/21_resume/10_saving.ipynb #9129a384
 Loaders = Callable[[], dict[str, Any]]  # gives those that the Learner has now, since a callback may replace them
 
 
@@ -44,8 +44,7 @@ class Saver:
             return None
         now = self.memories.read()
         memory = changes(self.at_start, now)
-        # What a layer has drawn for itself is like a weight: a script without a seed draws it anew.
-        memory |= {key: saved for key, saved in now.items() if self._is_like_a_weight(key, saved)}
+        memory |= {key: saved for key, saved in now.items() if self._is_always_kept(key, saved)}
         for (name, key), saved in memory.items():
             if tag_of(saved) == "<unsaved>":
                 what = f"{name.removesuffix(' 1')}.{key} holds objects that a checkpoint can't"
@@ -68,8 +67,11 @@ class Saver:
             self._failed(error)
             return None
 
-    def _is_like_a_weight(self, key: tuple[str, str], saved: Any) -> bool:
+    def _is_always_kept(self, key: tuple[str, str], saved: Any) -> bool:
+        "A layer's mode is, and a tensor that it has drawn for itself, which a script without a seed draws anew."
         name, attribute = key
+        if attribute == "training":
+            return True
         if name.startswith("loss "):
             return isinstance(getattr(self.memories.holders[name], attribute, None), torch.nn.Parameter)
         return name.startswith("model.") and (torch.is_tensor(saved) or tag_of(saved) in ("<on device>", "<array>"))
