@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SkippedItem', 'Skips', 'short_batch']
 
-# %% ../../nbs/api/7_engine/04_skipping.ipynb #e2f698bc
+# %% ../../nbs/api/7_engine/04_skipping.ipynb #9d77432b
 import operator
 import sys
 import weakref
@@ -19,11 +19,11 @@ from typing import Any
 from ..analysis.digest import digest
 from .notices import warn
 from ..errors import WorkerError, add_note
-from ..work.bad_files import error_text, fails_again, file_behind, full_name
+from ..work.bad_files import error_text, fails_again, file_behind, name_and_version
 from ..work.job import Job
 from ..work.runner import explain_item
 
-# %% ../../nbs/api/7_engine/04_skipping.ipynb #d660d826
+# %% ../../nbs/api/7_engine/04_skipping.ipynb #bbab271e
 @dataclass(frozen=True)
 class SkippedItem:
     "An item that raised, and was left out."
@@ -75,7 +75,7 @@ class Skips:
         "The items. A file that has served any item, also of another loader, isn't called unreadable."
         found = []
         for item in self.items.values():
-            name = hash(full_name(item.file)) if item.file else None
+            name = hash(name_and_version(item.file)) if item.file else None
             has_served = any(name in skips._used for skips in _of_all_loaders)
             found.append(replace(item, unreadable=False) if has_served else item)
         return found
