@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from os.path import exists
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -23,7 +24,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from support import STRATEGIES, Items, started, values
+from support import STRATEGIES, Items, linux_only, started, values
 
 from winloaders import WinTorchDL, cached, caching, per_worker
 from winloaders.system.store import Store
@@ -389,3 +390,14 @@ def test_what_a_call_writes_for_itself_is_no_input(ran):
     assert (list(map(convert, [0, 1, 2] * 2)), ran()) == ([0, 1, 2] * 2, 3)
     Path("small1.npy").unlink()
     assert (list(map(convert, range(3))), ran()) == ([0, 1, 2], 1) and exists("small1.npy")
+
+
+@linux_only  # which counts the bytes
+def test_a_reader_that_is_held_in_an_attribute_explains_only_the_file_that_it_is_given(ran):
+    data = SimpleNamespace(loader=pytest.importorskip("cv2").imread)
+    Image.effect_noise((400, 400), 50).save("0.jpg")
+    photo = counted(lambda path: data.loader(path).shape)
+    assert (photo("0.jpg"), photo("0.jpg"), ran()) == ((400, 400, 3), (400, 400, 3), 1)
+    write_image("0.png", 1)
+    mask = lambda path="0.jpg": int(data.loader(path.replace("jpg", "png")).max())  # noqa: E731
+    assert_uncached(mask, lambda: write_image("0.png", 2), "native code", ran)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import redirect_stdout, suppress
 from unittest import mock
 
@@ -17,7 +18,7 @@ from fits import Killed, Killer, make_learner, point, process, weights
 from support import Items, assert_same, run_python
 from torch import nn
 
-from winloaders import ResumeCallback
+from winloaders import ResumeCallback, WinDataLoaders
 from winloaders.resume import trial
 from winloaders.resume.training_state import restore_training, training_state
 
@@ -149,6 +150,55 @@ def test_a_trial_leaves_no_trace(tmp_path):
         return weights(learn), learn.model.calls, dls.train.dataset.rows.tolist(), torch.rand(1)
 
     assert_same(fit([ResumeCallback(every_batches=1)]), fit([]))
+
+
+def test_a_trial_takes_turns_with_threads_that_share_a_reader(tmp_path):
+    class Reader:
+        def __init__(self):
+            self.file = io.BytesIO(bytes(range(40)))
+
+        def __reduce__(self):
+            raise TypeError("It holds a native object.")
+
+        def read(self, index):
+            self.file.seek(index)
+            time.sleep(0.002)
+            value = self.file.read(1)[0]
+            return torch.tensor([value / 40, 1.0]), value % 2
+
+    class Data(Items):
+        def __getitem__(self, index):
+            return self.make.read(index)
+
+    def fit(folder, **options):
+        def dls():
+            return WinDataLoaders.from_dsets(Data(Reader(), 40), Items(point, 8), bs=4, **options)
+
+        (learn := make_learner(folder, dls=dls, every=1)).fit(2)
+        assert learn.dls.train.plan.strategy == options["strategy"]
+        return weights(learn)
+
+    assert_same(fit(tmp_path, strategy="threads", num_workers=2), fit(tmp_path / "serial", strategy="serial"))
+
+
+def test_what_a_callback_opens_for_each_epoch_stays_open_also_with_a_subclass_of_ours(tmp_path):
+    class Note(Callback):
+        def before_fit(self):
+            self.stream = None
+
+        def before_epoch(self):
+            self.stream = io.StringIO()
+
+        def after_batch(self):
+            self.stream.write(".")
+
+    class Mine(ResumeCallback):
+        pass
+
+    for at, first in (4, (1, 0, 0)), (4, (1, 0, 2)), (None, (1, 0, 4)):
+        with process():
+            make_learner(tmp_path, killer := Killer(at), Note(), Mine(every_batches=2), every=None).fit(1)
+        assert killer.seen[0] == first
 
 
 class Smooth(Callback):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NETWORK', 'PROCESS', 'OTHER_THREAD', 'UNSEEN_FILE', 'is_observing', 'Observed', 'observing', 'trusting']
 
-# %% ../../nbs/api/4_analysis/15_observing.ipynb #83d0c278
+# %% ../../nbs/api/4_analysis/15_observing.ipynb #1aaaeb32
 import datetime
 import importlib._bootstrap
 import os
@@ -26,7 +26,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from .files_used import FilesUsed
+from .files_used import FilesUsed, each_fits_a_file
 from .inputs import ALL_NAMES, TODAY, Inputs, value_of
 from .memos import code_of, memo_of, uses_of
 from .natives import Variable, WrappedVariables, is_native, natives_named_by
@@ -36,7 +36,7 @@ from ..system.bytes_read import ReadCounter, read_by_process, read_by_thread
 from ..system.store import file_version
 from ..system.wrapping import Wrapped
 
-# %% ../../nbs/api/4_analysis/15_observing.ipynb #71c56764
+# %% ../../nbs/api/4_analysis/15_observing.ipynb #3976e712
 NETWORK, PROCESS = "uses the network", "starts another process"
 OTHER_THREAD = "hands work to another thread or process that was already running"
 UNSEEN_FILE = "reads, in native code, a file whose name we can't see"
@@ -64,10 +64,11 @@ def is_observing() -> bool:
 
 class _ThreadState(threading.local):
     importing: tuple[FrameType, int, int] | None = None  # the outermost import, and the counts of bytes before it
+    before_native: int | None = None  # the count of bytes, during a call of a native function that isn't wrapped
     submitting = False  # work to a pool, which is followed
     trusted = 0  # the depth of calls whose arguments decide their result
 
-# %% ../../nbs/api/4_analysis/15_observing.ipynb #ac979494
+# %% ../../nbs/api/4_analysis/15_observing.ipynb #ef911ff6
 class Observed:
     """What one call does. `helpers` are the memoised ones that it may use, and `named` the files that its values name.
 
@@ -87,13 +88,13 @@ class Observed:
         self._helpers = [(helper, uses_of(helper)) for helper in helpers]
         self._running_helpers: dict[FrameType, tuple[Any, Inputs]] = {}
         self._ran_helpers: list[Any] = []
-        self._unseen_calls = 0  # of native functions that weren't wrapped
-        self._named = len(named)
+        self._unseen_calls: list[int] = []  # of native functions that weren't wrapped: the bytes that each read
+        self._named = {path: (file_version(path) or [0])[0] for path in named}  # with their sizes
         self.trusts_reads = False  # it has called a function whose arguments decide its result
         self._explained = 0  # bytes, by its own files
         self._explained_beside = sum(other._explained for other in list(_open_calls))  # by calls on other threads
-        for path in named:
-            self.files.explain_file((file_version(path) or [0])[0])
+        for size in self._named.values():
+            self.files.explain_file(size)
         self._on_call: dict[int, Callable[[FrameType], None]] = {
             id(os._Environ.__getitem__.__code__): lambda frame: self._note_variable(frame.f_locals["key"]),
             id(os._Environ.__iter__.__code__): lambda frame: self._note_variable(ALL_NAMES),
@@ -144,7 +145,11 @@ class Observed:
             if getattr(argument, "__name__", "") in _NOTABLE:
                 self._note_builtin(frame, argument)
             if id(frame.f_code) in self.ran and is_native(argument):
-                self._unseen_calls += 1
+                self.thread.before_native = read_by_thread() or read_by_process() or 0
+        elif event == "c_return":
+            if id(frame.f_code) in self.ran and self.thread.before_native is not None:
+                self._unseen_calls.append((read_by_thread() or read_by_process() or 0) - self.thread.before_native)
+                self.thread.before_native = None
         elif event == "return":
             self._note_return(frame, argument)
 
@@ -242,12 +247,15 @@ class Observed:
         by_thread, by_process = self._counter.by_thread(), self._counter.by_process(self.helping)
         self.files.finish()
         self._add_remembered(self.inputs)
-        known = [state for state in self.inputs.files.values() if isinstance(state, tuple)]
+        sizes = {path: state[0] for (path, _), state in self.inputs.files.items() if isinstance(state, tuple)}
+        sizes |= self._named
         if self._counter.works:
             explained = self._explained + _SMALL_READS
             unseen = by_thread > explained or by_process > explained + self._explained_beside
+            reads = [size for size in self._unseen_calls if size > _SMALL_READS]
+            unseen = unseen or not each_fits_a_file(reads, list(sizes.values()))
         else:  # each native call that we couldn't look into may have read one file
-            unseen = self.files.has_large_folder or self._unseen_calls > len(known) + self._named
+            unseen = self.files.has_large_folder or len(self._unseen_calls) > len(sizes)
         if unseen and not self.trusts_reads:
             self.cant_follow(UNSEEN_FILE)
             for helper in self._ran_helpers:

@@ -25,7 +25,7 @@ from ..analysis.user_code import is_users
 from .plain_data import plain, revived, tag_of
 from ..work.seeding import GENERATOR_TYPES, get_state, set_state
 
-# %% ../../nbs/api/21_resume/01_memory.ipynb #6d7d23b1
+# %% ../../nbs/api/21_resume/01_memory.ipynb #efe5333e
 Memory = dict[tuple[str, str], Any]  # by the names of the holder and of its attribute
 ABSENT = {"<absent>": None}
 _OF_A_BATCH = {"xb", "yb", "pred", "loss", "loss_grad", "dl"}
@@ -72,7 +72,7 @@ def _is_record(value: Any) -> bool:
 def _attributes(name: str, holder: Any) -> Iterator[tuple[str, Any]]:
     "A library's private attributes are its own business."
     found = attributes_of(holder)
-    left_out = {"learn"}
+    left_out = {"learn", "_fit", "_search"}  # the last two are ours, in a subclass of `ResumeCallback`
     if isinstance(holder, Learner):
         left_out = _OF_A_BATCH | _LEARNERS_PARTS
     elif isinstance(holder, torch.nn.Module):

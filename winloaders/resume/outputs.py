@@ -22,9 +22,10 @@ from xxhash import xxh3_128
 from .checkpoint import Checkpoint, Entry, write_whole
 from ..system.store import file_version
 
-# %% ../../nbs/api/21_resume/08_outputs.ipynb #4fb29302
+# %% ../../nbs/api/21_resume/08_outputs.ipynb #b66d95eb
 Written = dict[str, tuple[str, str]]  # by its path from the models' folder: a file's hash, and the part with its copy
 MOST_COPIES = 3
+_MODELS = (".pth", ".pt", ".pkl", ".bin", ".safetensors")
 
 
 def _hash_of(file: Path) -> str:
@@ -49,8 +50,7 @@ class ModelFiles:
         self._saved: list[str] = []  # by `learn.save`, the latest last
 
     def _listed(self) -> dict[str, Any]:
-        files = [file for file in self._folder.glob("*") if file.is_file() and ".ckpt" not in file.suffixes]
-        return {file.name: file_version(file) for file in files}
+        return {file.name: file_version(file) for file in self._folder.glob("*") if file.suffix in _MODELS}
 
     def note_save(self, file: Any) -> None:
         with suppress(TypeError, ValueError):  # it went to a buffer, or to another drive

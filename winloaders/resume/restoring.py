@@ -20,7 +20,7 @@ from .saving import Loaders, Saver
 from .training_state import record_of, restore_record, restore_training, training_state
 from .trial import try_again
 
-# %% ../../nbs/api/21_resume/11_restoring.ipynb #d13dba73
+# %% ../../nbs/api/21_resume/11_restoring.ipynb #45a806dd
 class TrialDiffers(CantRestore):
     "The trial of a save has come out differently."
 
@@ -50,10 +50,12 @@ class Restorer:
 
     def finish(self) -> None:
         save, memories, loaders = self.save, self._saver.memories, self._loaders()
-        # The events that begin an epoch have come for a second time. Only the mode that they have set stays.
-        repeated = changes(memories.read(), self._begun)
+        # The events that begin an epoch have come for a second time. The mode that they have set stays.
+        # So does an object that they have put in place of plain data, such as a file that they have opened.
+        now = memories.read()
+        repeated = changes(now, self._begun).items()
         with suppress(CantRestore):
-            memories.restore({key: saved for key, saved in repeated.items() if key[1] != "training"})
+            memories.restore({key: saved for key, saved in repeated if key in now and key[1] != "training"})
         self._restore()
         steps = try_again(self._learn, loaders, False, save["trial"])[0] if "trial" in save else []
         if steps:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Outcome', 'BATCH_ITEMS', 'TRAINING_ITEMS', 'try_out', 'has_loss', 'try_again']
 
-# %% ../../nbs/api/21_resume/04_trial.ipynb #0a8d3617
+# %% ../../nbs/api/21_resume/04_trial.ipynb #dc5f2a78
 import copy
 import itertools
 import math
@@ -44,6 +44,7 @@ from .training_state import device_of
 from ..stages import on_a_copy
 from ..work.accelerator import started_accelerator
 from ..work.job import SKIPPED
+from ..work.runner import sharing_lock
 from ..work.seeding import GENERATOR_TYPES, GLOBAL_GENERATORS, Seeder, on_one_torch_thread, preserved
 
 # %% ../../nbs/api/21_resume/04_trial.ipynb #d14b80ea
@@ -150,7 +151,7 @@ def _spread(count: int) -> Iterator[int]:
     step = next(step for step in itertools.count(int(0.618 * count)) if math.gcd(step, count) == 1)
     return (place * step % count for place in range(count))
 
-# %% ../../nbs/api/21_resume/04_trial.ipynb #26fd3a25
+# %% ../../nbs/api/21_resume/04_trial.ipynb #de2b385b
 Outcome = dict[str, Any]  # of a trial, as plain data
 BATCH_ITEMS = 8
 TRAINING_ITEMS = "train data's items"
@@ -176,16 +177,21 @@ class _Trial:
     def run(self, loaders: dict[str, Any]) -> None:
         batches, hashes = {}, dict[int, str]()
         for name, loader in loaders.items():
-            with suppress(Exception):  # it is a stream, or can't be copied, or its items write to something shared
-                self.results |= {f"{name} data's table {path}": found for path, found in _tables_of(loader, hashes)}
-                with on_a_copy(copied := convert(loader, {})) as guarded, guarded():
-                    batches[name] = on_one_torch_thread(self._try_data, name, copied)
+            with suppress(Exception):  # it can't be copied, or its items write to something shared
+                # Worker threads are making the next batches meanwhile, and may share a file or a transform with us.
+                batches[name] = sharing_lock.run(partial(self._try_loader, name, loader, hashes))
         for name, batch in batches.items():
             if batch is not None:
                 inputs = getattr(self._learn.dls, "n_inp", max(1, len(batch) - 1))
                 self._try_model(f"{name} data", batch[:inputs], batch[inputs:], training=name == "train")
         if "loss for the train data" not in self.results and not self._thorough:
             self._try_last_batch()
+
+    def _try_loader(self, name: str, loader: Any, hashes: dict[int, str]) -> Any:
+        self.results |= {f"{name} data's table {path}": found for path, found in _tables_of(loader, hashes)}
+        copied = convert(loader, {})
+        with on_a_copy(copied) as guarded, guarded():
+            return on_one_torch_thread(self._try_data, name, copied)
 
     def _try_data(self, name: str, loader: Any) -> Any:
         "Returns a batch as the model gets it, or `None`."
