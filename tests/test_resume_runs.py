@@ -232,6 +232,22 @@ def test_another_fit_after_a_stop_trains_on_as_it_would_without_us(change, tmp_p
     assert_same(session(tmp_path, every=2), session(tmp_path / "stock", every=None))
 
 
+@pytest.mark.parametrize("new_learner", [False, True])
+def test_a_cell_that_was_refused_goes_on_when_its_edit_is_undone(new_learner, tmp_path):
+    (whole := make_learner(tmp_path / "whole")).fine_tune(2, 0.1)
+    with process():
+        make_learner(tmp_path, Killer(at=19)).fine_tune(2, 0.1)
+    with process():
+        learn = make_learner(tmp_path, killer := Killer())
+        for edited in learn.fine_tune, learn.fit:
+            with pytest.raises(ValueError, match="in fit 2, the schedule's number of epochs was 2, and is now 3"):
+                edited(3, 0.1)
+        learn = make_learner(tmp_path, killer) if new_learner else learn
+        learn.fine_tune(2, 0.1)
+    assert_same(weights(learn), weights(whole))
+    assert len(killer.seen) == 4
+
+
 def test_a_sweep_goes_on_past_a_trial_that_raises(tmp_path):
     class Prune(Callback):
         def after_validate(self):
