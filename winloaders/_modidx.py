@@ -1331,6 +1331,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'winloaders/engine/epoch.py'),
                                          'winloaders.engine.epoch.closed_at_exit': ( 'api/7_engine/epoch.html#closed_at_exit',
                                                                                      'winloaders/engine/epoch.py'),
+                                         'winloaders.engine.epoch.is_loading': ( 'api/7_engine/epoch.html#is_loading',
+                                                                                 'winloaders/engine/epoch.py'),
                                          'winloaders.engine.epoch.with_fallback': ( 'api/7_engine/epoch.html#with_fallback',
                                                                                     'winloaders/engine/epoch.py')},
             'winloaders.engine.inquiry': { 'winloaders.engine.inquiry.Difference': ( 'api/7_engine/inquiry.html#difference',

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FIRST_HITS', 'RECHECK', 'PAUSE_SECONDS', 'MOST_UNACCOUNTED', 'QUICK_SECONDS', 'Function', 'Cached', 'cached']
 
-# %% ../nbs/api/02_caching.ipynb #04406d7f
+# %% ../nbs/api/02_caching.ipynb #14603abb
 import os
 import pickle
 import threading
@@ -26,9 +26,11 @@ from .analysis.inputs import ALL_NAMES, state_of, unchanged
 from .analysis.observing import UNSEEN_FILE, Observed, is_observing, observing, trusting
 from .analysis.references import references_beyond, still_hold
 from .engine.compare import fingerprint, nearly_equal
+from .engine.epoch import is_loading
 from .engine.notices import warn, warn_of_difference
 from .executors.transport import ReplyTable
 from .registry import Registered, is_importable, reducers
+from .system.bytes_read import read_by_process, read_by_thread
 from .system.machine import WORKER_VARIABLE
 from .system.store import Store, times, wait_until_settled
 from .work.seeding import GLOBAL_GENERATORS, default_generators, get_state, preserved
@@ -93,7 +95,7 @@ _tallies: defaultdict[object, _Tally] = defaultdict(_Tally)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_tallies.clear)
 
-# %% ../nbs/api/02_caching.ipynb #dd143a0c
+# %% ../nbs/api/02_caching.ipynb #62ea0c9d
 class _Draws(Exception):
     "The result depends on random numbers."
 
@@ -118,8 +120,8 @@ def _compute(make: Callable[[], Any], identity: Identity, name: str, repeats: in
 
 
 def _workers_blur_the_count() -> bool:
-    "Windows counts the bytes of all threads together, and ours read files and batches."
-    return os.name == "nt" and any(thread.name.startswith("winloaders") for thread in threading.enumerate())
+    "Windows counts the bytes of all threads together, and during an epoch ours read files and batches."
+    return is_loading() and read_by_thread() is None and read_by_process() is not None
 
 
 def _precision() -> list[object]:
