@@ -28,7 +28,7 @@ from .planning.options import refuse_near_misses, resolve, shows_options, take_o
 from .system.wrapping import Wrapped
 from .tuning import Timings
 
-# %% ../nbs/api/12_dataloaders.ipynb #ab76c543
+# %% ../nbs/api/12_dataloaders.ipynb #36a28f46
 Loaders = TypeVar("Loaders", bound=type)
 
 
@@ -64,7 +64,10 @@ def _factory(stock: type, name: str) -> Callable[..., Any]:
         options = take_options(kwargs)
         resolved = resolve(options)  # a wrong option shows before any slow work
         with tokenizing_on_workers(resolved), _good_item_first(resolved.skip_errors):
-            return cls.from_dls(original(*args, **kwargs), **options)
+            made = cls.from_dls(original(*args, **kwargs), **options)
+        for loader in made._ours().values():
+            loader._planner.replaces_zero = False  # a zero here is fastai's own, as on macOS
+        return made
 
     factory.__name__, factory.__qualname__, factory.__doc__ = name, f"Win{stock.__name__}.{name}", original.__doc__
     return factory

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['on_engine', 'all_on_engine', 'iterate', 'subclass_iterate', 'one_batch']
 
-# %% ../nbs/api/17_fastai_switch.ipynb #36c731d0
+# %% ../nbs/api/17_fastai_switch.ipynb #d5208fe1
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,32 +13,24 @@ from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastcore.foundation import defaults
 
-from .adapters.patches import overrides
-from .adapters.seeders import only_seeds
 from .dataloaders import WinDataLoaders
 from .engine.planner import Planner
 from .loaders import EngineMixin, planner_for, view_of, without_workers
 from .patching import Switch
 
-# %% ../nbs/api/17_fastai_switch.ipynb #934bc7fc
-def _why_zero(switch: Switch, loader: DataLoader) -> str:
-    "Why a program's `num_workers=0` must stay, if it must."
-    if switch.counts == "keep":
-        return "fastai has num_workers=0, and --keep-zero keeps it."
-    if overrides(loader, "wif") and not only_seeds(getattr(loader.wif, "__func__", loader.wif)):
-        return "num_workers=0 stays, since wif does more than seed, and might change the items."
-    return ""
+# %% ../nbs/api/17_fastai_switch.ipynb #a23647f8
+_KEPT_ZERO = "fastai has num_workers=0, and --keep-zero keeps it."
 
 
 def _new_planner(switch: Switch, loader: DataLoader) -> Planner:
     count, given = loader.fake_l.num_workers, dict(switch.given)
     if switch.counts == "ignore" or count == min(16, defaults.cpus):  # fastai's default
         return planner_for(loader, given, switch.family)
-    why_zero = "" if count else _why_zero(switch, loader)
+    why_zero = _KEPT_ZERO if switch.counts == "keep" and not count else ""
     if count or why_zero:
         given["num_workers"] = count
     planner = planner_for(loader, given, switch.family)
-    planner.why_zero = why_zero
+    planner.replaces_zero, planner.why_zero = not count, why_zero
     return planner
 
 

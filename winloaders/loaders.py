@@ -82,7 +82,7 @@ def _spare_cores(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
 
 _END = object()
 
-# %% ../nbs/api/11_loaders.ipynb #e7a9acd0
+# %% ../nbs/api/11_loaders.ipynb #6e0b5f5e
 class _Iteration(ResumableLoader):
     "The part of `EngineMixin` that gives an epoch."
 
@@ -90,7 +90,7 @@ class _Iteration(ResumableLoader):
     __slots__ = ("fake_l", "_planner")
 
     def _as_job(self) -> LoaderJob:
-        return LoaderJob(_working_part(self), self._planner.options)
+        return LoaderJob(_working_part(self), self._planner.options, runs_wif=not self._planner.replaces_zero)
 
     def _sources(self) -> Sources:
         return order_sources(_working_part(self))
@@ -150,18 +150,21 @@ class _Iteration(ResumableLoader):
         stock, planner = super().create_batches, self._planner  # type: ignore[misc]
         if self._delegates:
             return stock(samps)
-        job = LoaderJob(loader := _working_part(self), planner.options)
+        job, loader = self._as_job(), _working_part(self)
         warn_of_idle_options(job, planner)
         load: Load = partial(as_stock, stock)
-        here = loading.plan_without_engine(planner, job)
+        here, record = loading.plan_without_engine(planner, job), planner.bookmark.record
+        if _peeking() or self._counts_in_iter or (record and record.claimed):
+            record = None
         if not _peeking() and loader.n != 1:
             planner.usage.begin(self)
             planner.usage.plan = here or planner.plan
         if not here:
-            load = partial(on_engine, planner, job, not _peeking() and loader.n != 1)  # `predict` loads one item
+            workers = not _peeking() and loader.n != 1  # `predict` loads one item
+            load = partial(on_engine, planner, job, workers, record.seeds if record else None)
         else:
             loading.warn_if_nothing_skips(planner, here.reason)
-        if _peeking() or self._counts_in_iter or not (record := planner.bookmark.record) or record.claimed:
+        if not record:
             batches = load(iter(samps), Cursor())
         else:
             record.claimed, own_cuts = True, job.regroups or overrides(loader, "create_batches")
@@ -178,7 +181,7 @@ class _Iteration(ResumableLoader):
         with preserved(GLOBAL_GENERATORS) if self._planner.bookmark.resumed else nullcontext():
             super()._one_pass()  # type: ignore[misc]
 
-# %% ../nbs/api/11_loaders.ipynb #b1993ded
+# %% ../nbs/api/11_loaders.ipynb #c9a8bfc3
 class _Measuring:
     "What `stages` and `tuning` ask of a fastai loader."
 
@@ -223,7 +226,7 @@ class EngineMixin(_Iteration, _Measuring, PicklesAsStock):
         options = resolve(take_options(kwargs), base)
         made = super().new(*args, **kwargs)  # type: ignore[misc]
         if isinstance(made, EngineMixin):
-            made._planner, vars(made)["timeout"] = Planner(options, self._planner), options.timeout
+            made._planner, vars(made)["timeout"] = self._planner.for_a_copy(options), options.timeout
         return made
 
     def _as_pickled(self) -> tuple[type, dict[str, Any]]:
@@ -239,11 +242,11 @@ class EngineMixin(_Iteration, _Measuring, PicklesAsStock):
         vars(self).update(state)
 
     def __copy__(self) -> Any:
-        return _clone(self, Planner(self._planner.options, self._planner))
+        return _clone(self, self._planner.for_a_copy())
 
     def _finish_copy(self, original: Any) -> None:
         vars(self).pop("it", None)
-        self._attach(Planner(original._planner.options, original._planner), original.fake_l)
+        self._attach(original._planner.for_a_copy(), original.fake_l)
 
 # %% ../nbs/api/11_loaders.ipynb #85a07521
 class WinDL(EngineMixin, TfmdDL):
@@ -271,7 +274,7 @@ class WinDL(EngineMixin, TfmdDL):
         "A copy of any fastai or torch loader that gives the same batches, and loads them in parallel."
         return carrying_state(dl, convert(dl, options))
 
-# %% ../nbs/api/11_loaders.ipynb #e81b3c28
+# %% ../nbs/api/11_loaders.ipynb #190cca5c
 _converted: "weakref.WeakValueDictionary[type, type]" = weakref.WeakValueDictionary({TfmdDL: WinDL})
 
 
@@ -301,7 +304,10 @@ def planner_for(loader: Any, given: dict[str, Any], relative: Planner | None = N
     "A planner with the options `given`, over those that `loader` has. fastai may have zeroed its worker count."
     own = loader._planner if isinstance(loader, EngineMixin) else None
     base = own.options if own else Options(timeout=vars(loader).get("timeout", 0))
-    return Planner(resolve(given, base), relative or own)
+    planner = Planner(resolve(given, base), relative or own)
+    was_zero = own.replaces_zero if own else not loader.fake_l.num_workers
+    planner.replaces_zero = was_zero and given.get("num_workers") is None
+    return planner
 
 
 def convert(loader: Any, given: dict[str, Any], relative: Planner | None = None) -> Any:

@@ -34,7 +34,7 @@ from .planning.options import FAST_IMAGES_ADVICE, Options, resolve, shows_option
 from .planning.plan import plan_for
 from .system.machine import Machine
 
-# %% ../nbs/api/10_torch_loader.ipynb #06a4c2ef
+# %% ../nbs/api/10_torch_loader.ipynb #8bac9f1b
 Item = TypeVar("Item", covariant=True)
 
 
@@ -55,7 +55,7 @@ class _OnEngine(ResumableLoader):
         return FAST_IMAGES_ADVICE if images and images.resizes and not options.fast_images else ""
 
     def _sources(self: Any) -> Sources:
-        return order_sources(self)
+        return order_sources(self, self._planner)
 
     def _shape(self: Any) -> dict[str, int | None]:
         shape = {"batch size": getattr(self.batch_sampler, "batch_size", None)}
@@ -64,7 +64,7 @@ class _OnEngine(ResumableLoader):
         length = len(self.dataset) if isinstance(self.dataset, Sized) else None
         return {**shape, "dataset length": length, "number of batches": self._as_job().length()}
 
-# %% ../nbs/api/10_torch_loader.ipynb #b273ee70
+# %% ../nbs/api/10_torch_loader.ipynb #ad60b7b6
 class WinTorchDL(_OnEngine, TimesWorkers, PicklesAsStock, DataLoader[Item]):
     "A torch `DataLoader` that loads in parallel on every OS."
 
@@ -94,7 +94,7 @@ class WinTorchDL(_OnEngine, TimesWorkers, PicklesAsStock, DataLoader[Item]):
         if name in ("num_workers", "timeout") and "_iterator" in vars(self):
             options = resolve({name: value}, self._planner.options, isinstance(self.dataset, IterableDataset))
             planner = Planner(options, self._planner)
-            planner.bookmark = self._planner.bookmark
+            planner.bookmark, planner.order = self._planner.bookmark, self._planner.order
             vars(self)[name] = value
             self._adopt(planner)
         else:
@@ -149,9 +149,9 @@ class WinTorchDL(_OnEngine, TimesWorkers, PicklesAsStock, DataLoader[Item]):
         self._adopt(Planner(Options(**vars(self).pop("_options"))))
 
     def _finish_copy(self, original: Any) -> None:
-        self._adopt(Planner(original._planner.options, original._planner))
+        self._adopt(original._planner.for_a_copy())
 
-# %% ../nbs/api/10_torch_loader.ipynb #6db41e36
+# %% ../nbs/api/10_torch_loader.ipynb #a2d2c284
 def has_own_iterator(loader: DataLoader[Any]) -> bool:
     "Does the class of `loader` have another `_get_iterator` than torch's and ours?"
     return type(loader)._get_iterator not in (DataLoader._get_iterator, WinTorchDL._get_iterator)
@@ -163,7 +163,11 @@ def torch_planner(loader: DataLoader[Any], given: dict[str, Any], relative: Plan
     count, stream = vars(loader).get("num_workers", 0), isinstance(loader.dataset, IterableDataset)
     keeps_count = stream or (count and has_own_iterator(loader))  # which decides the batches, or the checkpoints
     base = getattr(count, "options", Options(num_workers=count if keeps_count else None, timeout=loader.timeout))
-    return Planner(resolve(given, base, stream), relative or vars(loader).get("_planner"))
+    own = vars(loader).get("_planner")
+    planner = Planner(resolve(given, base, stream), relative or own)
+    was_zero = own.replaces_zero if own else not count and not isinstance(count, Count)
+    planner.replaces_zero = was_zero and given.get("num_workers") is None and not stream
+    return planner
 
 
 def convert_torch(loader: DataLoader[Any], given: dict[str, Any], relative: Planner | None = None) -> Any:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['iterate', 'get_iterator', 'subclass_iterate', 'subclass_get_iterator', 'on_engine']
 
-# %% ../nbs/api/16_torch_switch.ipynb #9cdc649b
+# %% ../nbs/api/16_torch_switch.ipynb #2cc516b7
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from .adapters.frameworks import Count
 from .adapters.own_iterator import our_iterator, own_iterator
-from .adapters.seeders import only_seeds
 from .adapters.torch_job import TorchJob, torch_job
 from .engine.loading import EngineLoader
 from .engine.planner import Planner
@@ -22,15 +21,13 @@ from .patching import Switch
 from .planning.plan import WorkerPlan
 from .torch_loader import has_own_iterator, torch_planner
 
-# %% ../nbs/api/16_torch_switch.ipynb #3dcad508
+# %% ../nbs/api/16_torch_switch.ipynb #dca9cc25
 def _why_zero(switch: Switch, loader: DataLoader[Any]) -> str:
     "Why a program's `num_workers=0` must stay, if it must."
     if switch.counts == "keep":
         return "num_workers=0 was written, and --keep-zero keeps it."
     if isinstance(loader.dataset, IterableDataset):
         return "num_workers=0 stays, since each worker might read the whole of an IterableDataset."
-    if loader.worker_init_fn and not only_seeds(loader.worker_init_fn):
-        return "num_workers=0 stays, since worker_init_fn does more than seed, and might change the items."
     return ""
 
 
@@ -45,6 +42,7 @@ def _new_planner(switch: Switch, loader: DataLoader[Any]) -> Planner:
         given["num_workers"] = count
     planner = torch_planner(loader, given, switch.family)
     planner.replaces_zero, planner.why_zero = not count, why_zero
+    planner.keeps_count = bool(count)
     return planner
 
 

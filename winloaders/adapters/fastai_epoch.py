@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Load', 'order_sources', 'on_engine', 'as_stock', 'recorded']
 
-# %% ../../nbs/api/8_adapters/18_fastai_epoch.ipynb #fe5907c0
+# %% ../../nbs/api/8_adapters/18_fastai_epoch.ipynb #d0959b22
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -21,11 +21,12 @@ from ..engine import loading
 from ..engine.pinning import pinner
 from ..engine.planner import Planner
 from ..engine.resume import EpochRecord, Reached, Sources, Trail
+from ..engine.seeds import EpochSeeds
 from ..engine.tasks import Cursor
 from ..engine.tracking import Tracker, catch_up
 from ..work.seeding import epoch_seed
 
-# %% ../../nbs/api/8_adapters/18_fastai_epoch.ipynb #830aabcc
+# %% ../../nbs/api/8_adapters/18_fastai_epoch.ipynb #fc4e49bf
 Load = Callable[[Iterator[Any], Cursor], Iterable[Any]]  # from indices to batches; it moves the cursor's position
 
 
@@ -36,14 +37,16 @@ def order_sources(loader: Any) -> Sources:
     return Sources(holders, apart=[loader.dataset, vars(loader).get("_DataLoader__idxs")])
 
 
-def on_engine(planner: Planner, job: LoaderJob, workers: bool, samples: Iterable[Any], cursor: Cursor) -> Iterator[Any]:
-    "A `Load`, once it is given the first three arguments."
+def on_engine(
+    planner: Planner, job: LoaderJob, workers: bool, seeds: EpochSeeds | None, samples: Iterable[Any], cursor: Cursor
+) -> Iterator[Any]:
+    "A `Load`, once it is given the first four arguments."
     loader = job.loader
     with suppress(TypeError):  # as fastai does, for subclasses that use it
         loader.it = iter(loader.dataset)
     seed = epoch_seed(hash(loader.rng.getstate()[1]))  # drawing from `rng` would change the order
     return loading.load(
-        planner, job, chunked(samples, loader.bs or 1), seed, workers, cursor, pinner(loader.pin_memory)
+        planner, job, chunked(samples, loader.bs or 1), seed, workers, cursor, pinner(loader.pin_memory), seeds
     )
 
 

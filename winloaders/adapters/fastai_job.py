@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LoaderJob']
 
-# %% ../../nbs/api/8_adapters/17_fastai_job.ipynb #393e8489
+# %% ../../nbs/api/8_adapters/17_fastai_job.ipynb #06f55534
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ from .torch_job import in_memory
 from ..analysis.objects import loaded_types, set_variables, variables_of
 from ..analysis.user_code import is_users
 from ..planning.options import Options
-from ..work.job import SKIPPED, Job, source_in
+from ..work.job import SKIPPED, Job, rows_in, source_in
 from ..work.seeding import trains_on_ranks
 
 # %% ../../nbs/api/8_adapters/17_fastai_job.ipynb #f598143b
@@ -98,12 +98,12 @@ class _TimedJob(Job):
             lap("copying to the device")
         return _timed(self.loader.after_batch, batch, lap)
 
-# %% ../../nbs/api/8_adapters/17_fastai_job.ipynb #101963a7
+# %% ../../nbs/api/8_adapters/17_fastai_job.ipynb #7ec325a0
 class LoaderJob(_TimedJob):
     "The work of a fastai loader."
 
-    def __init__(self, loader: DataLoader, options: Options | None = None) -> None:
-        self.loader = loader
+    def __init__(self, loader: DataLoader, options: Options | None = None, runs_wif: bool = True) -> None:
+        self.loader, self._runs_wif = loader, runs_wif
         collates = any(overrides(loader, name) for name in ("do_batch", "create_batch", "retain"))
         self.plain_collation = not collates and _does_nothing(loader, "before_batch")
         self.regroups = overrides(loader, "chunkify")
@@ -141,7 +141,8 @@ class LoaderJob(_TimedJob):
         return self.loader.do_batch(items[0] if self.loader.prebatched or self.regroups else items)
 
     def start(self) -> None:
-        self.loader.wif()
+        if self._runs_wif:  # fastai doesn't with `num_workers=0`
+            self.loader.wif()
 
     def data(self) -> object:
         return self.loader.dataset
@@ -158,6 +159,9 @@ class LoaderJob(_TimedJob):
     def regroup(self, items: Iterator[Any]) -> Iterable[list[Any]]:
         chunks = self.loader.chunkify(items)
         return ([chunk] for chunk in chunks) if self.loader.prebatched or self.regroups else chunks
+
+    def rows(self, indices: Sequence[Any]) -> list[int]:
+        return rows_in(self.loader.dataset, indices)
 
     def source(self, index: Any) -> Any:
         return source_in(self.loader.dataset, index)

@@ -5,19 +5,21 @@
 # %% auto #0
 __all__ = ['check_version', 'ResumableLoader', 'carrying_state']
 
-# %% ../../nbs/api/8_adapters/03_resumable.ipynb #9e2829ce
+# %% ../../nbs/api/8_adapters/03_resumable.ipynb #16fe4452
 import copy
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from .frameworks import asked_by_accelerate, lightning_loop, lightning_progress
+from ..analysis.bulk import Bulk
+from ..analysis.graph import ObjectGraph
 from ..engine.loading import EngineLoader
 from ..engine.notices import warn_of_difference
 from ..engine.resume import VERSION_WITH_STEPS, Sources, State, for_this_rank
 from ..errors import WorkerError
 
-# %% ../../nbs/api/8_adapters/03_resumable.ipynb #859b9e0f
+# %% ../../nbs/api/8_adapters/03_resumable.ipynb #ef81b097
 _NO_STATE = (
     "A stream can't be resumed in mid-epoch unless it has a state_dict() and a load_state_dict() of its own. "
     "Give it those, or save between epochs."
@@ -74,7 +76,13 @@ class ResumableLoader(EngineLoader):
             if state["epoch"] and lightning_loop():
                 state["epoch"]["lenient"] = True
             self._planner.bookmark.load(state, self._sources())
+            self._restore_held(state)
             self._planner.skips.load(state.get("skipped", []))
+
+    def _restore_held(self, state: State) -> None:
+        if state.get("held"):
+            held = ObjectGraph(self._as_job(), bulk=Bulk()).generators()
+            self._planner.bookmark.restore_held(state, held)
 
     def _gave_every_batch(self: Any) -> bool:
         "Has a loop taken the whole epoch, and gone without asking for more?"

@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['order_sources', 'TorchBatches']
 
-# %% ../../nbs/api/8_adapters/10_torch_epoch.ipynb #6068f184
+# %% ../../nbs/api/8_adapters/10_torch_epoch.ipynb #623aa23f
+import math
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
 from itertools import chain, islice, repeat
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, dataloader
 
+from .frameworks import is_persistent
 from .torch_job import LoaderIterator, StatefulJob, TorchJob, is_pipe, torch_job
 from ..analysis.objects import variables_of
 from ..engine.epoch import Epoch
@@ -30,20 +32,67 @@ from winloaders.engine.loading import (
 from ..engine.pinning import pinner
 from ..engine.planner import Planner
 from ..engine.resume import EpochRecord, Reached, Sources
+from ..engine.seeds import EpochSeeds
 from ..engine.stateful import Setup, Turns, fetch_here, stateful_batches
 from ..engine.tasks import Cursor, TaskQueue
 from ..work.job import Raised
-from ..work.seeding import epoch_seed
+from ..work.seeding import epoch_seed, preserved
 
-# %% ../../nbs/api/8_adapters/10_torch_epoch.ipynb #52eeb3a7
-def order_sources(loader: DataLoader[Any]) -> Sources:
-    "The loader's generator, its sampler, and the samplers inside that."
+# %% ../../nbs/api/8_adapters/10_torch_epoch.ipynb #63d7a434
+def _samplers_of(loader: DataLoader[Any]) -> list[Any]:
     samplers = [loader._index_sampler]
     for sampler in islice(samplers, 16):
         for part in variables_of(sampler).values():
             is_sampler = hasattr(type(part), "__iter__") and variables_of(part) and part is not loader.dataset
             samplers += [part] if is_sampler and not hasattr(type(part), "__getitem__") else []
-    return Sources([SimpleNamespace(generator=loader.generator), *samplers], apart=[loader.dataset])
+    return samplers
+
+
+def order_sources(loader: DataLoader[Any], planner: Planner) -> Sources:
+    "The loader's generator, its sampler, and the samplers inside that."
+    planner.order.generator = loader.generator
+    return Sources([planner.order, *_samplers_of(loader)], apart=[loader.dataset])
+
+
+def _base_seed(loader: DataLoader[Any], planner: Planner) -> int:
+    "The seed that torch draws for its workers."
+    order, generator = planner.order, loader.generator or torch.default_generator
+    earlier = order.persistent_epochs
+    order.persistent_epochs += is_persistent(loader)
+    with preserved([generator]) if earlier else nullcontext():
+        seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+    return seed ^ (earlier << 16)  # the generator may be where it was for the last epoch
+
+
+class _Sampled(Iterator[Any]):
+    "A sampler's batches of indices, of which some may have been drawn before they are asked for."
+
+    def __init__(self, loader: DataLoader[Any], planner: Planner) -> None:
+        self._iterator, self._waiting, self._drawn = iter(loader._index_sampler), deque[Any](), 0
+        self.lead = 0  # the batches that torch's workers would have been given beyond those handed out
+        if planner.keeps_count:
+            with suppress(TypeError, NotImplementedError):  # it has no length
+                self._length = len(loader._index_sampler)
+                self.lead = loader.num_workers * (loader.prefetch_factor or 2)
+
+    def start_again(self, loader: DataLoader[Any]) -> None:
+        self._iterator = iter(loader._index_sampler)
+
+    def __next__(self) -> Any:
+        if self._waiting:
+            return self._waiting.popleft()
+        return self._draw()
+
+    def _draw(self) -> Any:
+        indices = next(self._iterator)
+        self._drawn += 1
+        return indices.copy() if type(indices) is list else indices  # a sampler may fill it again
+
+    def draw_up_to(self, count: int) -> None:
+        "It stops short of the sampler's end, where that may set the dataset up for the next epoch."
+        with suppress(StopIteration):
+            while self._drawn < (min(count, self._length) if self.lead else count):
+                self._waiting.append(self._draw())
 
 
 class TorchBatches(LoaderIterator):
@@ -57,17 +106,26 @@ class TorchBatches(LoaderIterator):
         "Begin an epoch. torch calls this where workers are persistent."
         planner = self._planner
         planner.usage.begin(loader)
-        record = planner.bookmark.begin(sources := order_sources(loader))
+        record = planner.bookmark.begin(sources := order_sources(loader, planner))
         record.rewind(sources)
         shared_seed = _shared_seed(loader) if is_pipe(loader.dataset) else None
-        sampled = iter(loader._index_sampler)
-        setup = Setup(int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator)), shared_seed)
+        self._sampled = sampled = _Sampled(loader, planner)
+        new_workers = not planner.order.persistent_epochs
+        setup = Setup(_base_seed(loader, planner), shared_seed)
         record.return_to_present()
+        if planner.keeps_count and new_workers:  # torch makes the sampler's iterator twice for those
+            sampled.start_again(loader)
+        if not record.saved and not planner.chooses and planner.options.num_workers:
+            record.rewind(sources)
+            sampled.draw_up_to(max(1, sampled.lead))
         self._loader, self._batches = loader, _epoch(loader, planner, record, sampled, setup)
-        self._count, self._promised = 0, loader._IterableDataset_len_called
+        self._record, self._count, self._promised = record, 0, loader._IterableDataset_len_called
 
     def __next__(self) -> Any:
-        if type(batch := next(self._batches)) is Raised:
+        batch = next(self._batches)
+        if self._sampled.lead:
+            self._sampled.draw_up_to(self._record.reached[-1].batches + self._sampled.lead)
+        if type(batch) is Raised:
             raise without_our_frames(batch.take())
         self._count += 1
         if self._promised is not None and self._count > self._promised:
@@ -92,17 +150,20 @@ def _shared_seed(loader: DataLoader[Any]) -> int:
     group = torch.distributed.new_group(backend="gloo") if distributed else None
     return dataloader._share_dist_seed(loader.generator, group)
 
-# %% ../../nbs/api/8_adapters/10_torch_epoch.ipynb #6315e4fe
+# %% ../../nbs/api/8_adapters/10_torch_epoch.ipynb #2efb374b
 def _epoch(
-    loader: DataLoader[Any], planner: Planner, record: EpochRecord, sampled: Iterator[Any], setup: Setup
+    loader: DataLoader[Any], planner: Planner, record: EpochRecord, drawn: _Sampled, setup: Setup
 ) -> Iterator[Any]:
     "A function, not a method: in a cycle with the iterator, an epoch that is left would keep its workers busy."
     planner.bookmark.go_on()
     job, ahead = torch_job(loader, planner), deque[Any]()
-    sampled = _noted(sampled, ahead)
-    position, first = _pass_over(job, record, order_sources(loader), sampled, ahead)
+    sampled = _noted(drawn, ahead)
+    position, first = _pass_over(job, record, order_sources(loader, planner), sampled, ahead)
     turns = Turns(setup, record.start, stream=getattr(job, "stream", False))
-    batches = _batches(loader, planner, job, chain(first, sampled), Cursor(record.start.batches, position), turns)
+    # torch's workers seed the global generators from the loader's seed, and a loader's own generator is meant for that.
+    record.seeds.follows_globals = planner.replaces_zero or not (planner.keeps_count or loader.generator)
+    cursor = Cursor(record.start.batches, position)
+    batches = _batches(loader, planner, job, chain(first, sampled), cursor, turns, record.seeds, drawn.lead or math.inf)
 
     def reached(count: int) -> Reached:
         return Reached(count, 0, ahead.popleft() if ahead else None, turns.trails, turns.next_slot)
@@ -112,7 +173,7 @@ def _epoch(
 
 def _noted(sampled: Iterator[Any], ahead: deque[Any]) -> Iterator[Any]:
     for indices in sampled:
-        ahead.append(indices.copy() if type(indices) is list else indices)  # a sampler may fill it again
+        ahead.append(indices)
         yield indices
 
 
@@ -121,7 +182,8 @@ def _pass_over(
 ) -> tuple[int, list[Any]]:
     "Draw the batches that were handed out before the save. Returns their item count, and what was drawn beyond them."
     position, last, first = 0, None, []
-    record.rewind(sources)
+    if len(record.moments) < 2:  # or else the first indices have been drawn
+        record.rewind(sources)
     try:
         for group in job.groups(islice(sampled, record.start.batches)):
             position, last = position + len(group), ahead.popleft()
@@ -134,7 +196,14 @@ def _pass_over(
 
 
 def _batches(
-    loader: DataLoader[Any], planner: Planner, job: TorchJob, sampled: Iterator[Any], cursor: Cursor, turns: Turns
+    loader: DataLoader[Any],
+    planner: Planner,
+    job: TorchJob,
+    sampled: Iterator[Any],
+    cursor: Cursor,
+    turns: Turns,
+    seeds: EpochSeeds,
+    lead: float,
 ) -> Iterable[Any]:
     pin, here = pinner(loader.pin_memory), plan_without_engine(planner, job)
     if here:
@@ -149,7 +218,10 @@ def _batches(
         if here:
             return map(_look_up, repeat(job), job.groups(sampled), repeat(pin))
         seed = epoch_seed(turns.setup.seed)
-        return load_through_errors(Epoch(planner, job, job.groups(sampled), seed, cursor=cursor, pin=pin))
+        samplers = _samplers_of(loader)
+        kept = [part for sampler in samplers for part in (sampler, *variables_of(sampler).values())]
+        epoch = Epoch(planner, job, job.groups(sampled), seed, True, cursor, pin, seeds, lead, kept)
+        return load_through_errors(epoch)
     if here:
         return fetch_here(job, TaskQueue(job, job.groups(sampled)), turns, planner.skips, pin)
     return stateful_batches(Epoch(planner, job, job.groups(sampled), seed=0, pin=pin), turns)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LoaderIterator', 'folder_images', 'TorchJob', 'is_pipe', 'in_memory', 'WorkerGlobals', 'StatefulJob', 'torch_job']
 
-# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #593774aa
+# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #c7da1355
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -28,7 +28,7 @@ from torch.utils.data import (
 from wrapt import FunctionWrapper
 
 from .frameworks import framework_reducers, is_persistent
-from .seeders import is_frameworks_seeder, made_for
+from .seeders import is_frameworks_seeder
 from ..analysis.objects import loaded_types, variables_of
 from ..engine.planner import Planner
 from ..engine.resume import State, Trail, read_random, write_random
@@ -39,7 +39,7 @@ from ..errors import WorkerError
 from ..planning.causes import RUNS_A_LOADER, SHARING, Cause
 from ..planning.options import Options
 from ..work.bad_files import noting_files
-from ..work.job import Job, source_in
+from ..work.job import Job, rows_in, source_in
 from ..work.runner import may_skip
 from ..work.seeding import GLOBAL_GENERATORS, get_state, trains_on_ranks
 
@@ -66,7 +66,7 @@ def _inner_epochs(dataset: Any) -> list[Any]:
     kinds = LoaderIterator, dataloader._BaseDataLoaderIter
     return [part for part in variables_of(_whole(dataset)).values() if issubclass(type(part), kinds)]
 
-# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #5b038fda
+# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #be3a8427
 def folder_images(dataset: Any, options: Options) -> tuple[Any, str]:
     "The `FolderImages` that can make the items of `dataset`, or else why there are none."
     if not isinstance(_whole(dataset), loaded_types("torchvision.datasets.DatasetFolder")):
@@ -95,6 +95,7 @@ class TorchJob(Job):
         self.sample_size, self.prefetch = 2 if self.at_once else Job.sample_size, loader.prefetch_factor or Job.prefetch
         samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
         self.own_sampler = not all(_is_plain_sampler(sampler) for sampler in samplers)
+        self.persistent = is_persistent(loader)
         if _inner_epochs(self.dataset):
             self.why_not_split = RUNS_A_LOADER.what
         try:
@@ -134,6 +135,11 @@ class TorchJob(Job):
 
     def item_count(self) -> int:
         return len(self.dataset)
+
+    def rows(self, indices: Sequence[Any]) -> list[int]:
+        if self.at_once:
+            indices = [index for batch in indices for index in batch]
+        return rows_in(self.dataset, indices)
 
     def source(self, index: Any) -> Any:
         return source_in(self.dataset, index)
@@ -233,7 +239,7 @@ def _make_again(steps: Sequence[State], next_batch: Callable[[], Fetched], in_wo
         if not in_worker:  # the loop has drawn since the last of them
             write_random(present)
 
-# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #3a2a7a26
+# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #d959f73f
 class StatefulJob(TorchJob):
     "The work of a torch loader whose workers have state."
 
@@ -252,7 +258,6 @@ class StatefulJob(TorchJob):
         self.at_once &= not self.stream
         self._globals = WorkerGlobals()
         self._tracker = Tracker()
-        self.persistent = is_persistent(loader)
         self.without_processes = _NO_INIT if self.worker_init_fn else _NO_THREADS
 
     def start(self) -> None:
@@ -344,13 +349,11 @@ class StatefulJob(TorchJob):
         finally:
             _utils.worker._worker_info = info
 
-# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #2d379bf9
+# %% ../../nbs/api/8_adapters/09_torch_job.ipynb #8e875186
 def _sets_workers_up(loader: DataLoader[Any], planner: Planner) -> bool:
     "Is the loader's `worker_init_fn` to run?"
     function = loader.worker_init_fn
-    if not function or planner.serial or is_frameworks_seeder(function):
-        return False
-    return not planner.replaces_zero or made_for(function, loader.dataset)
+    return bool(function) and not (planner.serial or planner.replaces_zero or is_frameworks_seeder(function))
 
 
 def torch_job(loader: DataLoader[Any], planner: Planner) -> TorchJob:

@@ -228,15 +228,21 @@ def _can_be_seeded(generator: Any) -> bool:
         return generator.device.type == "cpu"
     return not isinstance(generator, random.SystemRandom)
 
-# %% ../../nbs/api/4_analysis/06_graph.ipynb #2b512837
+# %% ../../nbs/api/4_analysis/06_graph.ipynb #64ebbee3
 class ObjectGraph(Walk):
     "The objects that `job` can reach, or that `roots` can. With `bulk`, it leaves out what plain containers hold."
 
     def __init__(
-        self, job: Job, roots: Iterable[object] | None = None, bulk: Bulk | None = None, all_paths: bool = False
+        self,
+        job: Job,
+        roots: Iterable[object] | None = None,
+        bulk: Bulk | None = None,
+        all_paths: bool = False,
+        without: Iterable[object] = (),  # Objects that it doesn't enter
     ) -> None:
         super().__init__({PerWorker: lambda stand_in: {"<factory>": stand_in._factory}, **job.views()}, bulk, all_paths)
         self._job, self.bulk = job, bulk or Bulk()
+        self._seen.update(map(id, without))
         self._walk(("", root) for root in ([job] if roots is None else roots))
         self._walk_record_classes()
         self.patches = job.patches([*self.groups, *self.of(type)]) if roots is None else []
@@ -251,6 +257,10 @@ class ObjectGraph(Walk):
     def _walk_record_classes(self) -> None:
         while new := [cls for cls in self.bulk.classes() if not self.has(cls)]:
             self._walk((cls.__name__, cls) for cls in new)
+
+    def again(self, without: Iterable[object] = ()) -> "ObjectGraph":
+        "Another walk of the same job, which takes its bulk data on trust."
+        return ObjectGraph(self._job, bulk=Bulk(self.bulk.found), without=without)
 
     def attributes_used(self) -> set[str]:
         "The names of the attributes that the user's functions read, of whatever object."

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Key', 'Fingerprint', 'fingerprint', 'Fingerprints', 'nearly_equal']
 
-# %% ../../nbs/api/7_engine/02_compare.ipynb #0b39ee17
+# %% ../../nbs/api/7_engine/02_compare.ipynb #8877598a
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,14 @@ import torch
 from ..analysis.digest import Digest, contents, digest, type_name
 from ..planning.verdicts import Noise, Part
 
-# %% ../../nbs/api/7_engine/02_compare.ipynb #bab24d67
+# %% ../../nbs/api/7_engine/02_compare.ipynb #0a1da8ae
 @dataclass(frozen=True)
 class Fingerprint:
     "One part of an item or a batch."
 
     kind: str  # its structure: type and dtype
     digest: bytes
-    size: int  # bytes
+    size: int = field(compare=False)  # bytes. An object that comes twice counts once, so equal values may differ in it
 
 
 def fingerprint(value: object) -> dict[str, Fingerprint]:

@@ -5,36 +5,41 @@
 # %% auto #0
 __all__ = ['Results', 'Attempt', 'Epoch', 'closed_at_exit', 'is_loading', 'with_fallback']
 
-# %% ../../nbs/api/7_engine/11_epoch.ipynb #4e89cb0f
+# %% ../../nbs/api/7_engine/11_epoch.ipynb #d5c13b16
 import atexit
 import math
+import uuid
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property, partial, wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
 
 from ..analysis.bulk import Bulk
 from ..analysis.graph import ObjectGraph
-from ..analysis.places import watched_places
+from ..analysis.hiding import Hidden
 from .pinning import pin_answer
 from .planner import Planner
 from .resume import handed_out
+from .samplers import follows_the_loop
+from .seeds import EpochSeeds
+from .stalls import StallReporter
 from .tasks import Cursor, TaskQueue
+from .watching import Watch
 from ..executors.pool import Executor
 from ..executors.supervisor import Supervisor
-from ..planning.causes import RUNS_A_LOADER, Cause, RuledOut, not_to_inherit
+from ..planning.causes import RUNS_A_LOADER, Cause, RuledOut, Traits, not_to_inherit
 from ..planning.verdicts import Accept, Demote, Verdict
 from ..system.connections import connected_since, open_sockets
 from ..work.job import Job, Task, TaskResult
 from ..work.runner import EpochSettings, Record, Runner, RunnerHere, sharing_lock
-from ..work.seeding import GLOBAL_GENERATORS, MOST_GENERATORS, twins_among
-from ..work.writes import Place, Write
+from ..work.seeding import MOST_GENERATORS
+from ..work.writes import Write
 
-# %% ../../nbs/api/7_engine/11_epoch.ipynb #c2ce5128
+# %% ../../nbs/api/7_engine/11_epoch.ipynb #1ed9a77b
 Results = Generator[tuple[Task, TaskResult], None, None]
 Attempt = Generator[Any, None, Verdict]
 _KEEPS_A_CONNECTION = not_to_inherit(
@@ -54,10 +59,21 @@ class Epoch:
         workers: bool = True,
         cursor: Cursor | None = None,  # Where in the epoch `groups` start
         pin: Callable[[Any], Any] | None = None,  # Copies a batch to page-locked memory
+        seeds: EpochSeeds | None = None,  # Where the epoch may be resumed
+        lead: float = math.inf,  # The most batches that the sampler may run ahead
+        kept: Sequence[Any] = (),  # The samplers and their attributes
     ) -> None:
         self.planner, self.job, self.queue, self.pin = planner, job, TaskQueue(job, groups, cursor), pin
         self.first_batch = self.queue.cursor.number
-        self.settings = EpochSettings(seed, torch.is_grad_enabled())
+        self.queue.begin()
+        self._lead, self._live_sampler = lead, workers and follows_the_loop(self.queue.groups, kept)
+        self._seeds = seeds or EpochSeeds()
+        self.settings = EpochSettings(
+            seed, torch.is_grad_enabled(), strict=planner.replaces_zero, notes_reads=planner.chooses
+        )
+        self.watch: Watch | None = None  # while workers have a snapshot
+        self.stalls: StallReporter | None = None
+        self.pause = ""  # why the rest of this epoch is serial
         self.length = job.length() or math.inf
         self.tried_again = -1  # the latest batch that a worker has failed at once
         self.objection: Cause | None = None  # to the workers, from an item that the main process made
@@ -71,19 +87,52 @@ class Epoch:
         self.graph = ObjectGraph(self.job, bulk=Bulk(self.planner.bulk if quick else ()))
         self.planner.bulk = self.graph.bulk.found
         generators = self.graph.generators()
-        vars(self).pop("places", None)
         self._generators = len(generators) if self._generators is None else self._generators
         self.made_generator |= len(generators) > self._generators
         if self.made_generator:  # serial loading would go on as it began
             return
-        find_twins = partial(twins_among, generators[:MOST_GENERATORS], start=len(GLOBAL_GENERATORS))
-        twins = sharing_lock.run(find_twins)  # or a thread might be drawing
-        self.settings = replace(self.settings, twins=twins)
+        own_seeds = sharing_lock.run(partial(self._seeds.follow, generators))  # or a thread might be drawing
+        self.planner.bookmark.held = generators if len(generators) <= MOST_GENERATORS else ()
+        self.settings = replace(self.settings, own_seeds=own_seeds)
         self._here = RunnerHere(self.job, self.settings, generators)
 
-    @cached_property
-    def places(self) -> list[Place]:
-        return watched_places(self.graph)
+    def prepare_snapshot(self) -> None:
+        "Put what has been found so far into the settings."
+        known, kept = self.planner.findings, self.planner.pipeline.kept
+        self.hidden = Hidden(self.graph, frozenset() if self.planner.stays_serial else known.hidden)
+        version = ""
+        if self.job.persistent and not self.job.processes_only:
+            version = kept.version if kept and kept.still_holds_for(self.job) else uuid.uuid4().hex
+        self.settings = replace(
+            self.settings,
+            counts=known.counts,
+            hidden=self.hidden.names,
+            temporary_files=known.temporary_files,
+            version=version,
+        )
+
+    @property
+    def sampler_may_write(self) -> bool:
+        return self.job.own_sampler or self._live_sampler
+
+    def set_lead(self, traits: Traits) -> None:
+        "Decide how far the sampler may run ahead of workers that have `traits`."
+        follows = self._live_sampler and self.planner.chooses
+        # Threads would see at once what it writes for a later batch.
+        writes = self.sampler_may_write and (traits.shares_objects or self.planner.findings.sampler_writes)
+        self.queue.lead = 0 if follows or writes else self._lead
+
+    def note_file_writes(self) -> None:
+        "An item writes a file."
+        if self.planner.replaces_zero:  # the next epoch's may not, as with a cache on disk
+            self.pause = "num_workers=0 stays for this epoch, since making an item writes a file."
+        else:
+            self.planner.note(writes_files=True)
+
+    def advance_generators(self, made: TaskResult) -> None:
+        "`made` is about to be handed out."
+        if made.drew:
+            sharing_lock.run(partial(self._seeds.advance, made.drew))
 
     def unexplained(self, writes: list[Write]) -> list[Write]:
         "Those of `writes` that aren't known to be harmless for the present workers."
@@ -99,7 +148,7 @@ class Epoch:
         plan, batches = self.planner.plan, handed_out.batches
         sockets = open_sockets() if plan and plan._traits.inherits_native_state else None
         try:
-            return self._here(Runner.make, task, record)
+            return self._watched(task, Runner.make, task, record)
         finally:
             if handed_out.batches != batches:
                 self.objection = RUNS_A_LOADER
@@ -107,7 +156,21 @@ class Epoch:
                 self.objection = _KEEPS_A_CONNECTION
 
     def collate_here(self, number: int, items: list[Any]) -> TaskResult:
-        return self._here(Runner.collate, number, items)
+        if self.job.plain_collation:
+            return self._here(Runner.collate, number, items)
+        made = self._watched(Task(number, 0, []), Runner.collate, number, items)
+        self.advance_generators(made)
+        return made
+
+    def _watched(self, task: Task, work: Callable[..., TaskResult], *arguments: Any) -> TaskResult:
+        try:
+            if self.stalls:
+                self.stalls.making(task)
+            with self.watch.making(task.indices) if self.watch else nullcontext():
+                return self._here(work, *arguments)
+        finally:
+            if self.stalls:
+                self.stalls.making(None)
 
     @contextmanager
     def supervised(self, executor: Executor, size: int, fresh: bool = False) -> Iterator[Supervisor]:
@@ -156,7 +219,7 @@ def _close_generators() -> None:
         with suppress(ValueError):  # it is running on another thread
             generator.close()
 
-# %% ../../nbs/api/7_engine/11_epoch.ipynb #b1035fd7
+# %% ../../nbs/api/7_engine/11_epoch.ipynb #e8a978ee
 @closed_at_exit
 def with_fallback(epoch: Epoch, attempt: Callable[[Executor | None, int], Attempt]) -> Generator[Any, None, None]:
     "Run `attempt(executor, workers)` with the best strategy that the findings leave, until the epoch is done."
@@ -164,11 +227,11 @@ def with_fallback(epoch: Epoch, attempt: Callable[[Executor | None, int], Attemp
     while True:
         if epoch.graph.bulk.assumed and not planner.stays_serial:
             epoch.rescan()
-        known = planner.findings
-        epoch.settings = replace(epoch.settings, caches=known.caches, scratch=known.scratch, counts=known.counts)
+        epoch.prepare_snapshot()
         if epoch.made_generator:
-            why = "An item made a random generator, which can only be seeded from the next epoch on."
-            plan, executor = planner.pause(why), None
+            epoch.pause = "An item made a random generator, which can only be seeded from the next epoch on."
+        if epoch.pause:
+            plan, executor = planner.pause(epoch.pause), None
         else:
             plan, executor = planner.choose(epoch.job, epoch.graph, epoch.settings)
         try:

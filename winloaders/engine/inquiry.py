@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['verdict_on_failure', 'patience', 'run_trial', 'Difference', 'Inquiry']
 
-# %% ../../nbs/api/7_engine/13_inquiry.ipynb #86aff838
+# %% ../../nbs/api/7_engine/13_inquiry.ipynb #d10d07c0
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +23,16 @@ from ..executors.processes import renew_spawned
 from ..executors.recovery import Crashed
 from ..executors.supervisor import Stalled, Supervisor
 from ..planning import limits
-from ..planning.causes import ALL_WORKERS, PROCESSES, Cause, Traits, depends_on_order, hung, lost_on_the_way
+from winloaders.planning.causes import (
+    ALL_WORKERS,
+    PROCESSES,
+    Cause,
+    Traits,
+    depends_on_order,
+    hung,
+    keeps_changing,
+    lost_on_the_way,
+)
 from ..planning.verdicts import Demote, Recheck, Verdict
 from ..snapshot.native import opaque_in
 from ..snapshot.shared import shared_in
@@ -32,16 +41,21 @@ from ..work.runner import Runner, RunnerHere
 from ..work.seeding import GLOBAL_GENERATORS, preserved
 from ..work.thread_rng import own_generators
 
-# %% ../../nbs/api/7_engine/13_inquiry.ipynb #9a836489
+# %% ../../nbs/api/7_engine/13_inquiry.ipynb #e6b53d9e
 def verdict_on_failure(epoch: Epoch, traits: Traits, outcome: Any) -> Verdict:
     "A worker gave `outcome` in place of items that the main process can make."
     if isinstance(outcome, Verdict):
         return outcome
+    if isinstance(outcome, Passes):  # it was given up
+        epoch.note_file_writes()
+        return Recheck()
     if isinstance(outcome, Used):
         name, findings = str(outcome.number), epoch.planner.findings
+        if name in findings.hidden:
+            return Demote(keeps_changing(name))
         behind = traits.name in findings.trusted or (traits.name, name) in findings.harmless
         detail = "Workers have made items without counting them, so batches may differ from num_workers=0."
-        return Demote(depends_on_order([name], detail if behind else ""))
+        return Demote(replace(depends_on_order([name], detail if behind else ""), doubt=behind))
     if isinstance(outcome, Unsendable):
         fix = "To use processes, put only CPU tensors and picklable objects in a batch."
         return Demote(
@@ -79,9 +93,11 @@ def run_trial(epoch: Epoch, supervisor: Supervisor, trial: Trial, made_here: boo
             raise
         cause = lost_on_the_way(traits, "crashed where the main process didn't", str(crashed))
         return Demote(replace(cause, rules_out=frozenset({traits.name})))
-    return outcome if isinstance(outcome, Passes) else verdict_on_failure(epoch, traits, outcome)
+    if isinstance(outcome, Passes) and not outcome.refused:
+        return outcome
+    return verdict_on_failure(epoch, traits, outcome)
 
-# %% ../../nbs/api/7_engine/13_inquiry.ipynb #9360c0bf
+# %% ../../nbs/api/7_engine/13_inquiry.ipynb #cc800b91
 @dataclass(frozen=True)
 class Difference:
     "A worker made `tasks` differently from the main process."
@@ -91,14 +107,13 @@ class Difference:
     seen: Passes
     thorough: bool = False  # `seen` has a backward and a forward pass, on a snapshot from before `main`
     late: bool = False  # batches of these workers have been delivered
-    changed: Sequence[str] = ()  # in the main process, since the snapshot
 
 
 def _other_threads() -> bool:
     "Does the program have more threads than this one and ours?"
     return sum(not thread.name.startswith("winloaders") for thread in threading.enumerate()) > 1
 
-# %% ../../nbs/api/7_engine/13_inquiry.ipynb #7cb8f029
+# %% ../../nbs/api/7_engine/13_inquiry.ipynb #70d00f95
 class Inquiry:
     "Finds the reason for `difference`, which workers of `executor` have shown."
 
@@ -128,10 +143,6 @@ class Inquiry:
             if not isinstance(evidence, Evidence):
                 return evidence
             reasons = reasons_in(evidence, self._known)
-        if reasons.order and not evidence.writes():  # the user is owed a name
-            found = self._on_workers([Trial(difference.tasks, reads_all=True)])
-            if isinstance(found, list):
-                evidence = replace(evidence, second=found[0])
         describe = partial(describe_position, self._epoch.job, difference.tasks)
         return judge(evidence, reasons, traits, describe, self._advanced(reasons))
 
@@ -171,7 +182,7 @@ class Inquiry:
         with preserved(GLOBAL_GENERATORS), own_generators():
             here = RunnerHere(epoch.job, epoch.settings, epoch.graph.generators())
             again = here(Runner.perform, Trial(self._difference.tasks))
-        return not again.passes[0].differences(evidence.first.passes[0], self._known)
+        return not again.refused and not again.passes[0].differences(evidence.first.passes[0], self._known)
 
     def _advanced(self, reasons: Reasons) -> str:
         "The name of something that the repeats may have moved on for the main process too."

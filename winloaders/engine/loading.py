@@ -6,7 +6,7 @@
 __all__ = ['plan_without_engine', 'load', 'load_through_errors', 'current_plan', 'start_workers', 'without_our_frames',
            'to_the_user', 'warn_if_nothing_skips', 'Explanation', 'EngineLoader', 'TimesWorkers']
 
-# %% ../../nbs/api/7_engine/18_loading.ipynb #c2d72f7c
+# %% ../../nbs/api/7_engine/18_loading.ipynb #c34b98da
 import html
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +16,7 @@ from typing import Any
 from .epoch import Attempt, Epoch, with_fallback
 from .planner import Planner
 from .scheduler import Scheduler
+from .seeds import EpochSeeds
 from .skipping import SkippedItem
 from .tasks import Cursor
 from ..executors.pool import Executor
@@ -24,7 +25,7 @@ from ..planning.plan import WorkerPlan, serial_plan
 from ..planning.verdicts import Accept
 from ..work.job import SKIPPED, Job, Raised
 
-# %% ../../nbs/api/7_engine/18_loading.ipynb #ef35a4ce
+# %% ../../nbs/api/7_engine/18_loading.ipynb #967c9321
 def plan_without_engine(planner: Planner, job: Job) -> WorkerPlan | None:
     "A serial plan if the loader's own code should load `job`, or else `None`."
     if job.why_not_split or planner.why_zero:
@@ -42,9 +43,10 @@ def load(
     workers: bool = True,
     cursor: Cursor | None = None,
     pin: Callable[[Any], Any] | None = None,
+    seeds: EpochSeeds | None = None,
 ) -> Iterator[Any]:
     "One epoch's batches, a batch for each of `groups` of indices."
-    return Scheduler(Epoch(planner, job, groups, seed, workers, cursor, pin)).batches(workers)
+    yield from Scheduler(Epoch(planner, job, groups, seed, workers, cursor, pin, seeds)).batches(workers)
 
 
 def load_through_errors(epoch: Epoch) -> Iterator[Any]:

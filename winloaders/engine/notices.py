@@ -16,14 +16,14 @@ from ..planning.options import Options
 from ..planning.plan import WorkerPlan, first_choice, serial_plan
 from ..system.machine import Machine
 
-# %% ../../nbs/api/7_engine/01_notices.ipynb #b12ab4e1
+# %% ../../nbs/api/7_engine/01_notices.ipynb #49ac8405
 def announce(
     options: Options, machine: Machine, plan: WorkerPlan, passed: list[Cause], note: str, warned: set[str]
 ) -> None:
     "Warn of the causes in `passed` that aren't in `warned` yet, or raise if `options` forbid a fallback."
     causes = [cause for cause in passed if not (cause.silent or (cause.expected and options.strategy == "auto"))]
     if options.fallback:
-        causes = [cause for cause in causes if cause.what not in warned]
+        causes = [cause for cause in causes if cause.what not in warned and not cause.quiet]
     if not causes:
         return
     now = f"with {plan._workers}" if plan.num_workers else "in the main process"

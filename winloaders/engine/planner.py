@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = ['Pipeline', 'Planner']
 
-# %% ../../nbs/api/7_engine/07_planner.ipynb #51fb4356
+# %% ../../nbs/api/7_engine/07_planner.ipynb #59438aaa
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from ..analysis.bulk import Plain
 from ..analysis.graph import ObjectGraph
+from ..analysis.objects import CACHED_FUNCTION
 from ..analysis.rules import causes_in, shape_of
+from ..analysis.user_code import is_users_module
 from .notices import announce, warn
-from .resume import Bookmark
+from .resume import Bookmark, OrderState
 from .skipping import Skips
 from .usage import Usage
 from ..errors import logger
@@ -31,13 +34,14 @@ from ..system.machine import Machine
 from ..work.job import Job
 from ..work.runner import EpochSettings, sharing_lock
 
-# %% ../../nbs/api/7_engine/07_planner.ipynb #e667bbe9
+# %% ../../nbs/api/7_engine/07_planner.ipynb #65b5b6be
 @dataclass(eq=False)
 class Pipeline:
     "One version of a loader's code. Executors keep what they can use again for as long as this lives."
 
     shape: object = None
     set_up: dict[int, tuple[str, str]] = field(default_factory=dict)  # by slot, a persistent job's key and its worker
+    kept: Any = None  # the `Watch` on a job that workers keep
 
 # %% ../../nbs/api/7_engine/07_planner.ipynb #3c6e2a94
 class _Counts:
@@ -83,7 +87,7 @@ class _Counts:
 def _with_count(plan: WorkerPlan, count: int, why: str) -> WorkerPlan:
     return replace(plan, num_workers=count, reason=f"{plan.reason} {why}")
 
-# %% ../../nbs/api/7_engine/07_planner.ipynb #7bdff304
+# %% ../../nbs/api/7_engine/07_planner.ipynb #0907d50e
 @dataclass(frozen=True)
 class _Experience:
     shape: object
@@ -93,14 +97,15 @@ class _Experience:
     peeks: int
 
 
-_experiences: dict[tuple[int, int | None, Options], _Experience] = {}  # by the data's `id`, and the epoch's length
+_experiences: dict[tuple[object, ...], _Experience] = {}
 
-# %% ../../nbs/api/7_engine/07_planner.ipynb #1153bb96
+# %% ../../nbs/api/7_engine/07_planner.ipynb #6746dca5
 class _Memory:
     "The part of a `Planner` that remembers how the pipeline has behaved."
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.replaces_zero = False  # the program wrote `num_workers=0`, which we take as "choose for me"
         self.pipeline, self.findings = Pipeline(), Findings()
         self.cost: Cost | None = None
         self.slowest_item = 0.0  # seconds, among those that the check made
@@ -110,6 +115,11 @@ class _Memory:
     def serial(self) -> bool:
         "Did the user ask for no workers?"
         return self.options._serial
+
+    @property
+    def chooses(self) -> bool:
+        "Are the workers our choice? If the program wrote a count, it expects its sampler to be drawn ahead."
+        return self.replaces_zero or self.options.num_workers is None
 
     @property
     def cheap(self) -> bool:
@@ -127,9 +137,16 @@ class _Memory:
         "Does the program take each batch from a new iterator, as with `next(iter(loader))`?"
         return self.peeks >= 2
 
+    def note(self, **facts: Any) -> None:
+        "Set some of the `Findings` that rule nothing out."
+        self.findings = replace(self.findings, **facts)
+
+    def _key(self, job: Job) -> tuple[object, ...]:
+        return id(job.data()), job.length(), self.options, self.replaces_zero
+
     def recall(self, job: Job) -> None:
         "Before its first epoch, take over what an earlier loader of the same data has shown."
-        known = _experiences.get((id(job.data()), job.length(), self.options))
+        known = _experiences.get(self._key(job))
         if known and self.pipeline.shape is None:
             self.pipeline, self.findings = Pipeline(known.shape), known.findings
             self.cost, self.slowest_item, self.peeks = known.cost, known.slowest_item, known.peeks
@@ -138,9 +155,9 @@ class _Memory:
         "Leave what is known for the next loader of the same data."
         self.peeks = self.peeks + 1 if peeked else 0
         # The user may mend what we have warned of, and then build the loader again.
-        causes = tuple(cause for cause in self.findings.causes if cause.expected or cause.silent)
+        causes = tuple(cause for cause in self.findings.causes if cause.expected or cause.silent or cause.quiet)
         findings = replace(self.findings, causes=causes)
-        key = id(job.data()), job.length(), self.options
+        key = self._key(job)
         with suppress(TypeError):  # nothing tells us of a list's end
             if key not in _experiences:
                 weakref.finalize(job.data(), _experiences.pop, key, None).atexit = False
@@ -152,7 +169,7 @@ class _Memory:
         if shape != self.pipeline.shape:
             self.pipeline, self.findings, self.cost = Pipeline(shape), Findings(), None
 
-# %% ../../nbs/api/7_engine/07_planner.ipynb #57316007
+# %% ../../nbs/api/7_engine/07_planner.ipynb #90ee1f2c
 class Planner(_Memory):
     "Chooses a loader's strategy for each epoch. It holds no reference to the loader."
 
@@ -166,10 +183,17 @@ class Planner(_Memory):
         self.measures_first = False  # one worker starts alone, and the count follows from what it commits
         self.bookmark, self.usage, self.skips = Bookmark(), Usage(), Skips(options.skip_errors)
         self.session: Callable[[], Session | None] = lambda: None  # the latest, by a weak reference
-        self.replaces_zero = False  # the program wrote `num_workers=0`, which we take as "choose for me"
-        self.why_zero = ""  # or why that stays, in which case the loader's own code loads
+        self.why_zero = ""  # why a program's `num_workers=0` stays, in which case the loader's own code loads
+        self.keeps_count = False  # a stock loader of the program's has a count, so torch's workers are the reference
+        self.order = OrderState()
         self.bulk: list[Plain] = []  # that the latest graph found
         self._counts = _Counts(options)
+
+    def for_a_copy(self, options: Options | None = None) -> "Planner":
+        "A planner for a loader that is made from this one's."
+        planner = Planner(options or self.options, self)
+        planner.replaces_zero = self.replaces_zero and planner.options.num_workers == self.options.num_workers
+        return planner
 
     def learn(self, verdict: Verdict) -> None:
         "Add the verdict on the present plan's workers to the findings."
@@ -209,6 +233,8 @@ class Planner(_Memory):
         self._counts.arrays = executor.array_bytes if executor else 0
         plan, note = self._counts.capped(plan), executor.note if executor else ""
         plan = replace(plan, reason=f"{plan.reason} {note}".strip())
+        if self.replaces_zero and not plan.num_workers:  # which is what the program asked for
+            passed = [replace(cause, quiet=not cause.doubt) for cause in passed]
         if commit:
             announce(self.options, machine, plan, passed, note, self.warned)
             self._adopt(plan)
@@ -241,8 +267,12 @@ class Planner(_Memory):
             logger.info("Loading with %s", plan)
         self.plan = self.usage.plan = plan
 
-# %% ../../nbs/api/7_engine/07_planner.ipynb #a775bdc2
+# %% ../../nbs/api/7_engine/07_planner.ipynb #de53c8d5
 _FORK_FORGETS = not_to_inherit("Forked workers wouldn't keep their state from one epoch to the next.")
+
+
+def _is_users_cache(function: Any) -> bool:
+    return is_users_module(function.__module__)
 
 
 def _best(
@@ -251,7 +281,8 @@ def _best(
     "The first plan whose executor can hold `job`, the causes against better ones, and that executor."
     plan_against = partial(plan_for, planner.options, machine, cost=planner.cost, running=spawned_workers())
     causes = [*causes, job.without_processes] if job.without_processes else causes
-    prefers_spawn = job.persistent or (settings.caches and planner.options.strategy == "auto")
+    has_cache = planner.findings.fills_a_cache or any(map(_is_users_cache, graph.of(CACHED_FUNCTION)))
+    prefers_spawn = job.persistent and (job.processes_only or (has_cache and planner.options.strategy == "auto"))
     while True:
         plan, passed = plan_against(causes)
         if prefers_spawn and plan._traits.inherits_native_state:

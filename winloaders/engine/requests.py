@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Reply', 'Order', 'Passes', 'Recorder', 'Trial']
 
-# %% ../../nbs/api/7_engine/09_requests.ipynb #555fba87
-from collections.abc import Sequence
+# %% ../../nbs/api/7_engine/09_requests.ipynb #e1f19397
+import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import islice
+from functools import cached_property, partial
 from numbers import Number
 from typing import Any
 
@@ -19,14 +19,14 @@ import torch
 
 from ..analysis.digest import outline
 from ..analysis.objects import ATOMS
-from ..analysis.places import whole
 from .compare import Fingerprint, Fingerprints, Key
 from ..work.breakpoints import passed
 from ..work.job import Task, TaskResult
+from ..work.opens import Opens, Refused, Version
 from ..work.runner import Runner
-from ..work.writes import Place, Records, Values, Watch, Write
+from ..work.writes import Write
 
-# %% ../../nbs/api/7_engine/09_requests.ipynb #1e10447a
+# %% ../../nbs/api/7_engine/09_requests.ipynb #ccc80b11
 @dataclass
 class Reply:
     result: TaskResult
@@ -34,12 +34,20 @@ class Reply:
     sample: Fingerprints
     outline: bytes  # of the result before its trip back, if it makes one
     reopened: dict[int, list[int]] = field(default_factory=dict)  # by position, the stand-ins that an item replaced
-    passed_breakpoint: bool = False
+    for_main: bool = False  # the main process must make the task: an item met a breakpoint, or was kept from its output
+    read: dict[str, Version] = field(default_factory=dict)  # the files that it was made from
+    wrote_files: bool = False
 
     @cached_property
     def intact(self) -> bool:
         "Has the result arrived as it was made?"
         return not self.outline or self.outline == outline(self.result.value)
+
+
+def _items_writes(runner: Runner, indices: Sequence[Any]) -> list[Write]:
+    if not runner.look:
+        return []
+    return [write for write in runner.look.writes(runner.job.rows(indices)) if not write.librarys]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +57,7 @@ class Order:
     task: Task
     sample: int | None = None
     travels: bool = True  # the result comes back from another process
-    turn: int | None = None  # sends a batch to the same worker in each epoch, where that may have it in its cache
+    turn: int | None = None  # sends a batch to the same persistent worker in each epoch, which may have it in its cache
 
     @property
     def tasks(self) -> list[Task]:
@@ -59,7 +67,7 @@ class Order:
         return position == self.sample
 
     def perform(self, runner: Runner) -> Reply:
-        sample, watch = Fingerprints(), Watch(runner.places, self.task.indices)
+        sample, settings = Fingerprints(), runner.settings
         reopened: dict[int, list[int]] = {}
         runner.reopened.clear()
 
@@ -70,20 +78,29 @@ class Order:
             if key[0] == "item" and (key[1] == self.sample or key[1] in reopened):
                 sample.record(key, value)
 
-        breakpoints = passed.count
-        result = runner.make(self.task, record)
+        if runner.look:
+            runner.look.expect(runner.job.rows(self.task.indices))
+        breakpoints, runner.printed = passed.count, False
+        result = TaskResult([], collated=False)
+        opens = Opens(settings.notes_reads, refuses=settings.strict and not settings.temporary_files)
+        with opens, suppress(Refused):
+            result = runner.make(self.task, record)
+        if settings.strict and self.travels:
+            sys.stdout.flush()  # so that an unfinished line counts too
         result.failed = dict.fromkeys(result.failed)  # the main process gets the errors for itself
-        writes = [replace(write, values={}) for write in watch.writes()]
+        writes = [replace(write, values={}) for write in _items_writes(runner, self.task.indices)]
         before_trip = outline(result.value) if self.travels else b""
-        return Reply(result, writes, sample, before_trip, reopened, passed.count > breakpoints)
+        for_main = passed.count > breakpoints or runner.printed or opens.refused
+        return Reply(result, writes, sample, before_trip, reopened, for_main, opens.read, opens.wrote())
 
-# %% ../../nbs/api/7_engine/09_requests.ipynb #9f6c7947
+# %% ../../nbs/api/7_engine/09_requests.ipynb #fd0fa0e3
 @dataclass
 class Passes:
     "Passes over the same tasks, with the writes that each item made."
 
     passes: list[Fingerprints] = field(default_factory=list)
     writes: list[list[Write]] = field(default_factory=list)
+    refused: bool = False  # they were given up, since an item was about to write a file
 
 
 def _written(value: Any) -> Fingerprint:
@@ -99,19 +116,19 @@ def _written(value: Any) -> Fingerprint:
 class Recorder:
     "Adds the items and the batch of `task` to the latest pass of `found`, each as soon as it is made."
 
-    def __init__(self, found: Passes, places: Sequence[Place], task: Task, backwards: bool = False) -> None:
-        self._found, self._places = found, places
-        self._coming = iter(task.indices[::-1] if backwards else task.indices)
-        self._watch = Watch(places, islice(self._coming, 1))
+    def __init__(self, found: Passes, task: Task, writes_of: Callable[[Sequence[Any]], list[Write]]) -> None:
+        "`writes_of` tells what the items at some indices have just written."
+        self._found, self._task, self._writes_of = found, task, writes_of
 
     def __call__(self, key: Key, value: Any) -> None:
-        prints, writes = self._found.passes[-1], self._watch.writes()
+        kind, position = key
+        indices = [self._task.indices[position - self._task.start]] if kind == "item" else []
+        prints, writes = self._found.passes[-1], self._writes_of(indices)
         prints.record(key, value)
         self._found.writes.append([replace(write, values={}) for write in writes])
         written = {f"{w.name}\n{entry!r}": _written(part) for w in writes for entry, part in w.values.items()}
         if written:
             prints["write", key[1] if key[0] == "item" else -1 - key[1]] = written
-        self._watch = Watch(self._places, islice(self._coming, 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,22 +137,18 @@ class Trial:
 
     tasks: Sequence[Task]
     backwards: Sequence[bool] = (False,)
-    watched: bool = True
     slot: int = 0  # of the worker; trials that are compared must not differ by who made them
-    reads_all: bool = False  # it also finds writes anywhere in the bulk data, which is slow
 
     def is_quiet(self, position: int) -> bool:
         return True
 
     def perform(self, runner: Runner) -> Passes:
-        found, places = Passes(), runner.places if self.watched else ()
-        bulk = [place for place in places if self.reads_all and isinstance(place, Values | Records)]
-        before = list(map(whole, bulk))
-        for backwards in self.backwards:
-            found.passes.append(Fingerprints())
-            for task in self.tasks[::-1] if backwards else self.tasks:
-                runner.make(task, Recorder(found, places, task, backwards), backwards)
-        for place, state in zip(bulk, before):
-            if whole(place) != state:
-                found.writes.append([Write(place.name, id(place.holder))])
-        return found
+        found = Passes()
+        if runner.look:
+            runner.look.expect(runner.job.rows([index for task in self.tasks for index in task.indices]))
+        with Opens(refuses=not runner.settings.temporary_files) as opens, suppress(Refused):
+            for backwards in self.backwards:
+                found.passes.append(Fingerprints())
+                for task in self.tasks[::-1] if backwards else self.tasks:
+                    runner.make(task, Recorder(found, task, partial(_items_writes, runner)), backwards)
+        return Passes(refused=True) if opens.refused else found

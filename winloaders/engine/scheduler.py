@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scheduler']
 
-# %% ../../nbs/api/7_engine/16_scheduler.ipynb #6456251f
+# %% ../../nbs/api/7_engine/16_scheduler.ipynb #6eaf9135
 import math
 from collections.abc import Generator
 from contextlib import closing
@@ -13,25 +13,25 @@ from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
-from ..analysis.places import watched_places
+from .changes import Changes
 from .check import Check, settle
 from .epoch import Attempt, Epoch, Results, closed_at_exit, with_fallback
 from .inquiry import Difference, patience
-from .notices import warn_of_difference
 from .pinning import pinned
+from .stalls import StallReporter
 from .stream import Outcomes, Stream
-from .tasks import SamplerWatch, TaskQueue, assemble
+from .tasks import assemble
+from .watching import Watch
 from ..executors.pool import Executor
 from ..executors.processes import spawned_are_importing
 from ..executors.recovery import Crashed
 from ..executors.supervisor import Supervisor
-from ..planning.causes import ALL_WORKERS, Cause, RuledOut
-from ..planning.limits import MOST_RESTARTS
+from ..planning.causes import ALL_WORKERS, Cause, RuledOut, depends_on_order, zero_stays
+from ..planning.limits import BATCHES_FOR_A_RECHECK, MOST_RESTARTS, RECHECKS
 from ..planning.verdicts import Accept, Demote, Recheck, Verdict
 from ..system.machine import Machine
-from ..work.writes import Watch
 
-# %% ../../nbs/api/7_engine/16_scheduler.ipynb #fce28537
+# %% ../../nbs/api/7_engine/16_scheduler.ipynb #14d33696
 def _main_goes_on(epoch: Epoch, supervisor: Supervisor, thorough: bool) -> bool:
     "Should the main process make the next task? It does so for the first batch of all, and while workers import."
     if not epoch.may_make_batches:
@@ -44,7 +44,7 @@ def _main_goes_on(epoch: Epoch, supervisor: Supervisor, thorough: bool) -> bool:
     return supervisor.executor.traits.outlives_epoch and supervisor.importing()
 
 
-def _on_snapshot(epoch: Epoch, supervisor: Supervisor, check: Check, stream: Stream) -> Outcomes:
+def _on_snapshot(epoch: Epoch, supervisor: Supervisor, check: Check, stream: Stream, changes: Changes) -> Outcomes:
     "The results of the remaining tasks, for as long as the workers of `supervisor` can be trusted with them."
     planner, queue, traits = epoch.planner, epoch.queue, supervisor.executor.traits
     if traits.outlives_epoch and epoch.may_make_batches:
@@ -54,64 +54,39 @@ def _on_snapshot(epoch: Epoch, supervisor: Supervisor, check: Check, stream: Str
     verdict: Verdict | Difference = yield from check.make_reference()
     if not isinstance(verdict, Accept):
         return verdict
-    if check.thorough and not planner.retune().num_workers:
+    if check.thorough and planner.cost and not planner.retune().num_workers:
         return Accept()
     if not check.thorough and not queue.peek(1):
         return Accept()
 
-    writes = check.unshared_writes()
+    assert epoch.watch
+    writes, since_sample = check.unshared_writes(), len(epoch.watch.by_items)
     while _main_goes_on(epoch, supervisor, check.thorough):
         if not queue.peek(1):
             return Accept()
-        watch, result = Watch(epoch.places, queue.peek(1)[0].indices), epoch.make_here()
-        writes += watch.writes()
-        yield result
+        yield epoch.make_here()
+    writes += epoch.watch.by_items[since_sample:]
     if not (queue.peek(1) or check.thorough) or queue.written or epoch.objection:
         return Accept()
 
+    if outdated := changes.anywhere():  # items may write to other rows than their own
+        return outdated
+    check.outdates_snapshot |= planner.findings.temporary_files != epoch.settings.temporary_files
     verdict = check.verify()
     if not isinstance(verdict, Accept):
         return verdict
     planner.learn(verdict)
     if epoch.unexplained(writes) or check.outdates_snapshot:  # the snapshot is from before that
         return Recheck()
-    supervisor.session.probe_with(check.probe)
+    if not check.made_once:
+        supervisor.session.probe_with(check.probe)
     if check.thorough and planner.plan:  # which may now have more workers
         supervisor.session.grow_to(planner.plan.num_workers)
     if traits.inherits_native_state:
         supervisor.hangs.item_seconds = patience(epoch, traits)
     return (yield from stream.results())
 
-# %% ../../nbs/api/7_engine/16_scheduler.ipynb #9749cbc4
-def _after_samplers_write(queue: TaskQueue) -> Verdict:
-    write, queue.written = queue.written, None
-    assert write
-    coming = queue.peek(1)
-    if not coming:  # it wrote as it ended, which the next epoch's snapshot will have
-        return Accept()
-    if coming[0].number <= queue.last_unaffected:
-        warn_of_difference(
-            f"The sampler changed {write.name} before the batches ahead of that were made, "
-            "so those may differ from num_workers=0."
-        )
-    what = f"The sampler writes to {write.name} between batches, which workers wouldn't see."
-    return Demote(Cause(ALL_WORKERS, what, "To use workers, have it yield that value with each index."))
-
-
-def _after_changes(epoch: Epoch, stream: Stream | None) -> Verdict | None:
-    "The verdict, if the main process's job has changed under the workers. Pass `stream` if it was cut short."
-    if epoch.queue.written:
-        return _after_samplers_write(epoch.queue)
-    if epoch.objection:
-        cause, epoch.objection = epoch.objection, None
-        return Demote(cause)
-    if stream and (name := stream.shared_write()):
-        warn_of_difference(f"{name} changed while threads shared it, so batches may differ from num_workers=0.")
-        what = f"{name} changes in the middle of an epoch, while threads work ahead on it."
-        return Demote(Cause(ALL_WORKERS, what, "To use workers, change it only between epochs."))
-    return None
-
-# %% ../../nbs/api/7_engine/16_scheduler.ipynb #a2d73c82
+# %% ../../nbs/api/7_engine/16_scheduler.ipynb #27379c2c
 class _Meter:
     "Keeps account of an epoch's work as it is handed out."
 
@@ -126,6 +101,7 @@ class _Meter:
         for position, error in made.failed.items():
             self._epoch.planner.skips.note(self._epoch.job, task.indices[position - task.start], error)
             made.failed[position] = None  # an error's frames would keep the epoch alive
+        self._epoch.advance_generators(made)
         self.seconds += made.seconds
         self._items += len(task.indices)
         self.peeked = task.number == self._epoch.first_batch
@@ -138,25 +114,32 @@ class _Meter:
             seconds = self.seconds / self._items * epoch.queue.batch_size
             planner.cost = replace(planner.cost, seconds=seconds, batches=epoch.length)
 
-# %% ../../nbs/api/7_engine/16_scheduler.ipynb #c3dfe05c
+# %% ../../nbs/api/7_engine/16_scheduler.ipynb #3a571c16
 class Scheduler:
     "Delivers one epoch."
 
     def __init__(self, epoch: Epoch) -> None:
         self._epoch, self._planner, self._queue = epoch, epoch.planner, epoch.queue
         self._meter = _Meter(epoch)
+        self._changes = Changes(epoch)
         self._restarts = 0  # for differences that a new snapshot has ended
+        self._rechecks = 0  # for workers' rare writes
 
     @closed_at_exit
     def batches(self, workers: bool) -> Generator[Any, None, None]:
         "The epoch's batches. Without `workers`, the plan is left alone."
+        stalls = self._epoch.stalls = StallReporter(self._epoch.job) if workers and not self._planner.serial else None
         try:
+            if stalls:
+                stalls.start()
             with closing(self._results() if workers else self._serially()) as results:
                 epoch, counted = self._epoch, map(self._meter.count, results)
                 made = assemble(epoch.job, self._queue, counted, epoch.collate_here, epoch.make)
                 yield from map(pinned, made, repeat(epoch.pin))
             self._meter.peeked = False
         finally:
+            if stalls:
+                stalls.stop()
             if workers:
                 self._end()
 
@@ -173,13 +156,12 @@ class Scheduler:
             self._planner.pause("The epoch has one batch, for which workers aren't worth starting.")
             yield from self._serially()
             return
-        coming = self._queue.peek(1)  # a sampler may set the job up as it begins
-        if coming and self._planner.only_peeks and not epoch.workers_go_first:
+        if self._queue.peek(1) and self._planner.only_peeks and not epoch.workers_go_first:
             self._planner.pause("Each iteration ends after one batch, for which workers aren't worth starting.")
             yield epoch.make_here()
             epoch.rescan()
         starting = plan and plan._traits.outlives_epoch and spawned_are_importing()
-        if starting and epoch.may_make_batches and not self._queue.written:
+        if starting and epoch.may_make_batches:
             while spawned_are_importing():  # no snapshot or check is of use yet
                 if not self._queue.peek(1):
                     return
@@ -189,8 +171,6 @@ class Scheduler:
         self._meter.update_cost()
 
     def _attempt(self, executor: Executor | None, size: int) -> Attempt:
-        if self._queue.written:
-            return _after_samplers_write(self._queue)
         if executor and self._queue.peek(1):
             return (yield from self._on_workers(executor, size))
         was_cheap = self._planner.cheap
@@ -207,29 +187,47 @@ class Scheduler:
             yield self._epoch.make_here()
 
     def _on_workers(self, executor: Executor, size: int) -> Attempt:
-        epoch, stream = self._epoch, None
+        epoch, pipeline, stream = self._epoch, self._planner.pipeline, None
         try:
-            if epoch.job.own_sampler:
-                self._queue.watch = SamplerWatch(watched_places(epoch.graph, any_attribute=True))
+            epoch.watch = Watch(self._planner, epoch.job, epoch.graph, epoch.hidden, epoch.settings.version)
+            pipeline.kept = epoch.watch if epoch.settings.version else None
+            epoch.set_lead(executor.traits)
+            self._changes.begin(executor)
             with epoch.supervised(executor, size) as supervisor:
                 check = Check(epoch, supervisor)
                 stream = Stream(epoch, supervisor, check)
-                verdict = yield from _on_snapshot(epoch, supervisor, check, stream)
+                outcomes = _on_snapshot(epoch, supervisor, check, stream, self._changes)
+                verdict = yield from self._changes.until_one(outcomes)
         except RuledOut as ruled_out:
             verdict = Demote(ruled_out.cause)
         except Crashed:
             self._planner.crashed = True
             raise
         finally:
-            self._queue.watch = None
-        verdict = _after_changes(epoch, None if isinstance(verdict, Accept) else stream) or verdict
-        return self._settle(executor, verdict) if isinstance(verdict, Difference) else verdict
+            self._queue.watch, epoch.watch = None, None
+        verdict = self._changes.afterwards(None if isinstance(verdict, Accept) else stream) or verdict
+        if isinstance(verdict, Difference):
+            verdict = self._settle(executor, check, verdict)
+        if not isinstance(verdict, Accept):  # persistent workers must take the new snapshot too
+            pipeline.kept = None
+        return self._unless_too_often(verdict)
 
-    def _settle(self, executor: Executor, difference: Difference) -> Verdict:
+    def _unless_too_often(self, verdict: Verdict) -> Verdict:
+        "A worker's rare write costs a thorough check and a new snapshot each time."
+        if not (isinstance(verdict, Recheck) and verdict.suspects):
+            return verdict
+        self._rechecks += 1
+        batches = self._queue.cursor.number - self._epoch.first_batch
+        if self._rechecks <= max(RECHECKS + 1, batches / BATCHES_FOR_A_RECHECK):
+            return verdict
+        names = sorted(verdict.suspects)
+        return Demote(zero_stays(names[0]) if self._planner.replaces_zero else depends_on_order(names))
+
+    def _settle(self, executor: Executor, check: Check, difference: Difference) -> Verdict:
         self._epoch.rescan()
         if self._epoch.made_generator and not difference.late:  # which explains it
             return Recheck()
-        verdict = settle(self._epoch, executor, difference)
+        verdict = settle(self._epoch, executor, check, difference)
         if isinstance(verdict, Recheck) and not verdict.counts:
             self._restarts += 1
         if self._restarts > MOST_RESTARTS:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Outcomes', 'Sampling', 'Inspector', 'Stream']
 
-# %% ../../nbs/api/7_engine/15_stream.ipynb #77271f3e
+# %% ../../nbs/api/7_engine/15_stream.ipynb #66a7dc9f
 import math
 import random
 import time
@@ -23,7 +23,8 @@ from ..executors.supervisor import Supervisor
 from ..planning.limits import EXTRA_SECONDS, FIRST_EXTRA_SECONDS, SHARE
 from ..planning.verdicts import Accept, Recheck, Verdict
 from ..work.job import Task, TaskResult
-from ..work.writes import Watch, Write
+from ..work.opens import version_of
+from ..work.writes import Write
 
 # %% ../../nbs/api/7_engine/15_stream.ipynb #1fc90597
 Outcomes = Generator[tuple[Task, TaskResult], None, Verdict | Difference]
@@ -50,7 +51,7 @@ class Sampling:
         self._credit, self._extra = self._credit - 1, self._extra - 1
         return task.start + self._draws.randrange(len(task.indices))
 
-# %% ../../nbs/api/7_engine/15_stream.ipynb #821952e8
+# %% ../../nbs/api/7_engine/15_stream.ipynb #ab517e77
 def _one_item(task: Task, position: int) -> Task:
     return Task(task.number, position, [task.indices[position - task.start]], collate=False)
 
@@ -61,13 +62,12 @@ class Inspector:
     def __init__(self, epoch: Epoch, supervisor: Supervisor, check: Check) -> None:
         self._epoch, self._supervisor, self._check = epoch, supervisor, check
         self._traits = supervisor.executor.traits
-        self._since_snapshot = Watch(epoch.places)
         self.reported: list[Write] = []  # by a worker, and not known to be harmless
 
     def objection(self, order: Order, reply: Any) -> Verdict | Difference | None:
         while self._supervisor.probed:
             probed = self._supervisor.probed.popleft()
-            if not isinstance(probed, Passes):
+            if not isinstance(probed, Passes) or probed.refused:
                 return verdict_on_failure(self._epoch, self._traits, probed)
             if difference := self._compare(self._check.probe.tasks[0], self._check.main, probed, late=False):
                 return difference
@@ -79,10 +79,15 @@ class Inspector:
             )
         if not isinstance(reply, Reply):
             return verdict_on_failure(self._epoch, self._traits, reply)
+        if reply.wrote_files and not self._epoch.planner.replaces_zero:
+            self._epoch.note_file_writes()
         self.reported = self._epoch.unexplained(reply.writes)
         if self.reported:
             return Recheck(thorough=True, suspects=frozenset(write.name for write in self.reported))
-        if reply.passed_breakpoint:  # the main process makes the whole task
+        if self._check.made_once and not reply.result.failed:
+            return None
+        reply.for_main |= any(version_of(path) != version for path, version in reply.read.items())
+        if reply.for_main:
             return None
         if not self._fail_here_too(order.task, reply.result):
             return self._on_error(order.task)
@@ -112,7 +117,7 @@ class Inspector:
             item = _one_item(task, position)
             main = Passes([Fingerprints()])
             try:
-                self._epoch.make(item, Recorder(main, (), item))
+                self._epoch.make(item, Recorder(main, item, lambda indices: []))
             except Exception:  # if that lasts, the user gets it when the check makes this task
                 return Recheck(thorough=True)
             if self._epoch.objection:
@@ -128,10 +133,9 @@ class Inspector:
     def _compare(self, task: Task, main: Passes, seen: Passes, late: bool) -> Difference | None:
         if agree(main, seen, self._epoch.planner.findings.noise):
             return None
-        changed = [write.name for write in self._epoch.unexplained(self._since_snapshot.writes())]
-        return Difference([task], main, seen, late=late, changed=changed)
+        return Difference([task], main, seen, late=late)
 
-# %% ../../nbs/api/7_engine/15_stream.ipynb #72a2210e
+# %% ../../nbs/api/7_engine/15_stream.ipynb #622b716f
 class Stream:
     "Keeps the workers of `supervisor` a few tasks ahead."
 
@@ -140,17 +144,19 @@ class Stream:
         self._inspector, self._executor = Inspector(epoch, supervisor, check), supervisor.executor
         self._orders: dict[Task, Order] = {}
         self._sampling: Sampling | None = None
-        self._since_start = Watch(())
+        self._shared_out = -1  # the number of the latest batch that was split, in step
 
     def submit(self, skip: int = 0) -> list[Order]:
         "Order the next tasks, after the `skip` that the main process is about to make."
         queue, size = self._queue, self._supervisor.session.size
         if not self._sampling:
-            self._since_start = Watch(self._epoch.places if self._executor.traits.shares_objects else ())
             self._sampling = Sampling(self._epoch, self._check.thorough)
-            self._share_out(queue.peek(skip + 1)[skip:], size)
+            if queue.lead:
+                self._share_out(queue.peek(skip + 1)[skip:], size)
+        if not queue.lead:
+            self._share_out_in_step(queue.next_batch()[skip:], size)
         ahead = skip + self._epoch.job.prefetch * size + 1
-        if not queue.at_end:
+        if queue.lead and not queue.at_end:
             coming = queue.peek(ahead + 2)
             if len(coming) > ahead and queue.at_end:
                 self._share_out(coming[-1:], size)
@@ -162,14 +168,12 @@ class Stream:
     def results(self) -> Outcomes:
         "The results of the remaining tasks, up to the first that can't be handed out."
         while orders := self.submit():
-            if self._queue.written and self._executor.shares(self._queue.written.holder):
-                return Recheck()
             began = time.perf_counter()
             reply = self._supervisor.outcome(orders[0], self._epoch.planner.options.timeout)
             arrived = time.perf_counter()
             if objection := self._inspector.objection(orders[0], reply):
                 return objection
-            if reply.passed_breakpoint:
+            if reply.for_main:
                 yield self._epoch.make_here()
                 continue
             assert self._sampling
@@ -179,15 +183,22 @@ class Stream:
         return Accept()
 
     def shared_write(self) -> str:
-        "The name of an object of the user's that has changed while workers shared it. That can't be taken back."
-        writes = self._epoch.unexplained([*self._inspector.reported, *self._since_start.writes()])
+        "The name of an object of the user's that a worker has changed while it shared it. That can't be taken back."
+        writes = self._inspector.reported
         return next((write.name for write in writes if self._executor.shares(write.holder) and not write.grew), "")
 
     def _order(self, task: Task) -> Order:
         assert self._sampling
         traits = self._executor.traits
-        cached = traits.outlives_epoch and self._epoch.settings.caches
-        return Order(task, self._sampling.pick(task), traits.results_travel, task.number if cached else None)
+        turn = task.number if traits.outlives_epoch and self._epoch.settings.version and task.collate else None
+        return Order(task, self._sampling.pick(task), traits.results_travel, turn)
+
+    def _share_out_in_step(self, tasks: list[Task], workers: int) -> None:
+        "No later batch is known, so all workers make this one. The main process collates it."
+        if tasks and tasks[-1].number > self._shared_out:
+            self._shared_out, count = tasks[-1].number, len(tasks[-1].indices)
+            parts = min(workers, count)
+            self._queue.split(tasks[-1], [(count + part) // parts for part in range(parts - 1)])
 
     def _share_out(self, tasks: list[Task], workers: int) -> None:
         "Let several workers make one batch: the first, which is waited for, and the last, while others would idle."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Inherited', 'serve']
 
-# %% ../../nbs/api/6_executors/3_child.ipynb #b504f5a7
+# %% ../../nbs/api/6_executors/3_child.ipynb #fb0c57e9
 import gc
 import os
 import sys
@@ -18,14 +18,14 @@ from typing import Any, NoReturn
 import torch
 
 from ..analysis.graph import ObjectGraph
-from ..analysis.places import watched_places
+from ..analysis.look import Look
 from ..analysis.rules import writable_maps
-from .messages import Failure, Unsendable, Used, Warned, forward_output
+from .messages import Failure, Printed, Unsendable, Used, Warned, forward_output
 from .transport import Outbox, ReplyTable
 from ..registry import start_hooks
 from ..snapshot.for_spawn import JobMessage
 from ..snapshot.process_state import Setting, apply_settings, clear_caches
-from ..snapshot.stand_ins import Reopener, StandIn, Touched, number_of, replace_counts, touched
+from ..snapshot.stand_ins import Reopener, StandIn, Touched, hide, number_of, replace_counts, touched
 from ..snapshot.unpacking import Unpacker
 from ..system.channel import Channel
 from ..system.heap import keep_freed_memory, return_freed_memory
@@ -36,7 +36,7 @@ from ..work.breakpoints import passing_breakpoints
 from ..work.job import Job
 from ..work.runner import EpochSettings, Runner
 
-# %% ../../nbs/api/6_executors/3_child.ipynb #22139313
+# %% ../../nbs/api/6_executors/3_child.ipynb #e9c1bc76
 @dataclass(frozen=True)
 class Inherited:
     "The job of a forked worker, which it has from its parent's memory."
@@ -93,15 +93,13 @@ class _Jobs:
         self._unpacker.prepare(message, large)
         if loaded := self._kept.pop(message.job_key, None):
             apply_settings(loaded.attributes)
-            clear_caches(
-                loaded.graph, [place.holder for place in loaded.runner.places if place.name in settings.caches]
-            )
+            loaded.graph = loaded.graph.again()  # items have added to it
             return loaded
         with ExitStack() as cleanup:
             found = self._unpacker.open(message, attachments, cleanup)
             apply_settings(found.settings)
             graph = ObjectGraph(found.job, bulk=found.bulk)
-            clear_caches(graph, [])
+            clear_caches(graph)
             generators = graph.generators()
             if graph.of(StandIn):
                 generators = list({id(part): part for part in (*found.generators, *generators)}.values())
@@ -115,7 +113,7 @@ def _protect_files(graph: ObjectGraph) -> None:
         array.flags.writeable = False
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
-# %% ../../nbs/api/6_executors/3_child.ipynb #6a21db8a
+# %% ../../nbs/api/6_executors/3_child.ipynb #aac1d472
 class _Server:
     def __init__(self, channel: Channel, status: Status, inherited: Inherited | None) -> None:
         self._channel, self._status, self._source = channel, status, _Jobs(inherited)
@@ -166,9 +164,10 @@ class _Server:
                 _protect_files(graph)
             job.start()
             loaded.cleanup.callback(job.stop)
-            places = watched_places(graph)
-            replace_counts(places, settings.counts, loaded.cleanup)
-            loaded.runner = Runner(job, settings, loaded.generators, self._status, number, places=places)
+            replace_counts(graph, settings.counts, loaded.cleanup)
+            visible = hide(graph, settings.hidden, loaded.cleanup)
+            look = None if job.processes_only else Look(visible, settings.strict, in_worker=True)
+            loaded.runner = Runner(job, settings, loaded.generators, self._status, number, look=look)
             if graph.of(StandIn):
                 loaded.runner.attempt = Reopener(graph, loaded.cleanup, loaded.runner.reopened)
             on_failure.pop_all()
@@ -196,16 +195,20 @@ class _Server:
         if isinstance(output, Warned) and not self._table.carries(output):
             output = replace(output, category=UserWarning)
         is_quiet = getattr(self._request, "is_quiet", None)  # for items that the main process makes too
-        if not (is_quiet and is_quiet(self._status.position)):
+        runner = self._jobs[self._active].runner if is_quiet and self._active in self._jobs else None
+        if runner and runner.settings.strict and isinstance(output, Printed) and output.stream == "stdout":
+            runner.printed = True  # the main process makes that task again, so that the text comes in its place
+        elif not (is_quiet and is_quiet(self._status.position)):
             with self._sending:
                 self._channel.send(self._table.dumps(output))
 
-# %% ../../nbs/api/6_executors/3_child.ipynb #16b7e21c
+# %% ../../nbs/api/6_executors/3_child.ipynb #831c779b
 def serve(channel: Channel, status: Status, inherited: Inherited | None = None) -> NoReturn:
     "Answer requests until the pipe closes, and then end the process without running any exit handler."
     try:
         torch.set_num_threads(1)  # first of all: a forked child hangs in its parent's thread pool
         gc.freeze()
+        gc.enable()  # a program that turns it off collects from its own loop, which doesn't run here
         keep_freed_memory()
         with passing_breakpoints():
             _Server(channel, status, inherited).serve()

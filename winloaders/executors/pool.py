@@ -281,7 +281,7 @@ class WorkerOwner:
             self.session = None
         session.events.put(Answered(None, failure, self.slot))
 
-# %% ../../nbs/api/6_executors/4_pool.ipynb #7dcc9a54
+# %% ../../nbs/api/6_executors/4_pool.ipynb #2cfca0f2
 class Pool:
     "Workers of one kind, each in a numbered slot."
 
@@ -350,6 +350,11 @@ class Pool:
                     self._departing.append(self.owners.pop(owner.slot))
             self.changed.notify_all()
 
+    def retire(self) -> None:
+        "Stop for good. A pool and its owners are a cycle, which must not keep a job until the next collection."
+        self.stop()
+        self._make_worker = Worker
+
     def join(self, seconds: float) -> bool:
         "Wait for the stopped workers. Have they all ended?"
         deadline = time.monotonic() + seconds
@@ -372,7 +377,7 @@ def stop_all() -> None:
     for pool in pools:
         pool.join(pool.exit_seconds)
 
-# %% ../../nbs/api/6_executors/4_pool.ipynb #046fa9da
+# %% ../../nbs/api/6_executors/4_pool.ipynb #40cc77bc
 class Executor:
     "A job, ready for workers of one kind."
 
@@ -426,4 +431,4 @@ def own_session(pool: Pool, job: object, size: int) -> Iterator[Session]:
         if pool.process == os.getpid():
             with uninterrupted():
                 session.close()
-                pool.stop()
+                pool.retire()

@@ -6,7 +6,7 @@
 __all__ = ['MOST_KEPT_BLOCKS', 'spawned_workers', 'state_of_workers', 'machine_for_spawn', 'spawned_are_importing',
            'renew_spawned', 'drop_kept', 'Spawned', 'Forked']
 
-# %% ../../nbs/api/6_executors/6_processes.ipynb #236e9ceb
+# %% ../../nbs/api/6_executors/6_processes.ipynb #61813f7e
 import os
 import time
 import uuid
@@ -27,7 +27,6 @@ from .process_worker import ProcessWorker, SessionJob
 from .transport import ReplyTable
 from ..planning.causes import TRAITS, RuledOut, no_room, not_to_inherit
 from ..planning.plan import WorkerPlan
-from ..snapshot.caches import Version
 from ..snapshot.for_spawn import Needs, PickledJob
 from ..snapshot.large import packed_lists
 from ..snapshot.native import opaque_in
@@ -37,19 +36,19 @@ from ..system.shared_memory import Block
 from ..work.job import Job
 from ..work.runner import EpochSettings, sharing_lock
 
-# %% ../../nbs/api/6_executors/6_processes.ipynb #37eb6df6
+# %% ../../nbs/api/6_executors/6_processes.ipynb #2e02be7e
 @dataclass
 class _Kept:
     "What spawned workers keep for one loader, and under which keys."
 
     records: object = None  # their version
-    version: Version | None = None
+    version: object = None  # of the job, if it is to be kept
     records_key: str = ""
     job_key: str = ""
 
-    def after(self, records: object, version: Version | None) -> "_Kept":
+    def after(self, records: object, version: object) -> "_Kept":
         "The same keys for what hasn't changed, and new ones for the rest."
-        same_job = records == self.records and version and self.version and version.follows(self.version)
+        same_job = version and version == self.version
         job_key = self.job_key if same_job else uuid.uuid4().hex if version else ""
         # What a kept job has done to its records isn't known.
         same_records = records == self.records and (same_job or not self.job_key)
@@ -158,15 +157,18 @@ def drop_kept() -> None:
     for memory in list(_spawned.memories.values()):
         memory.kept, memory.lists, memory.blocks = _Kept(), None, []
 
-# %% ../../nbs/api/6_executors/6_processes.ipynb #e6a0f980
+# %% ../../nbs/api/6_executors/6_processes.ipynb #3e94b615
 class Spawned(Executor):
     traits = TRAITS["spawn"]
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
         self._memory, self._settings = _spawned.memories.setdefault(key, _Memory()), settings
-        self._pickled, self._persistent = PickledJob(job, graph, settings, self._memory.needs), job.persistent
+        self._pickled, self._persistent = (
+            PickledJob(job, graph, settings, self._memory.needs),
+            job.persistent and job.processes_only,
+        )
         self.array_bytes, self.copied_before = self._pickled.array_bytes, bool(self._memory.blocks)
-        if job.persistent:
+        if self._persistent:
             _spawned.pool.persistent.add(key)
         if unsent := self._pickled.unsent:
             self.has_stand_ins, name = True, graph.name(unsent[0].within)
@@ -184,9 +186,6 @@ class Spawned(Executor):
             records, version = sharing_lock.run(pickled.seal)
         except MemoryError:
             raise RuledOut(no_room(self.traits, self.array_bytes)) from None
-        room = psutil.virtual_memory()
-        if room.available < room.total / 5 and not self._persistent:  # each worker's cache grows to the whole
-            version = None
         # Workers may change what they have, so it only counts as kept again if the session ends well.
         kept, memory.kept = (_Kept() if fresh else memory.kept).after(records, version), _Kept()
         _spawned.keep(memory, pickled)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STALL_SECONDS', 'Stalled', 'Supervisor']
 
-# %% ../../nbs/api/6_executors/9_supervisor.ipynb #aeccc1f0
+# %% ../../nbs/api/6_executors/9_supervisor.ipynb #47c8e87d
 import os
 import time
 import warnings
@@ -18,7 +18,7 @@ from ..errors import WorkerError
 from .messages import Used
 from .pool import GIVE_WAY_SECONDS, Answered, Executor, Lost, Session, WorkerOwner, may_take
 from .recovery import HangWatch, Recovery, describe_request
-from ..planning.causes import Cause
+from ..planning.causes import Cause, keeps_changing
 from ..planning.verdicts import Demote, Recheck, Verdict
 from ..work.job import Job
 
@@ -29,7 +29,7 @@ STALL_SECONDS = 60.0  # without a batch, before a warning
 class Stalled(WorkerError):
     "Workers were given a time limit, and missed it."
 
-# %% ../../nbs/api/6_executors/9_supervisor.ipynb #61ce5e1c
+# %% ../../nbs/api/6_executors/9_supervisor.ipynb #ba3b73a2
 class _Answers:
     "Queues requests in a session, and collects what comes back."
 
@@ -84,6 +84,8 @@ class _Answers:
         elif isinstance(event.outcome, Used) and isinstance(event.outcome.number, int):
             self.executor.needs(event.outcome.number, loading=event.request is None)
             self.verdict = Recheck()
+        elif isinstance(event.outcome, Used) and event.request is None:  # a variable couldn't be hidden
+            self.verdict = Demote(keeps_changing(str(event.outcome.number)))
         elif event.request is not None and event.request is self.session.probe:
             self.probed.append(event.outcome)
         elif self._awaits(event.request):

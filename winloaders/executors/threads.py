@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ThreadWorker', 'Threaded']
 
-# %% ../../nbs/api/6_executors/7_threads.ipynb #59366f9d
+# %% ../../nbs/api/6_executors/7_threads.ipynb #b8934ee6
 import io
 import threading
 import traceback
@@ -20,7 +20,7 @@ import torch
 
 from ..analysis.bulk import Bulk
 from ..analysis.graph import ObjectGraph
-from ..analysis.places import watched_places
+from ..analysis.look import Look
 from ..analysis.rules import open_handles
 from .messages import Failure
 from .pool import Executor, Pool, Session, Worker, own_session
@@ -53,7 +53,7 @@ class _KeepingGenerators:
     def __exit__(self, *error: object) -> None:
         self._held.close()
 
-# %% ../../nbs/api/6_executors/7_threads.ipynb #66cba556
+# %% ../../nbs/api/6_executors/7_threads.ipynb #f6512d98
 @dataclass
 class ThreadWorker(Worker):
     "Makes items from its own copy of the job, with its own random generators."
@@ -86,10 +86,10 @@ class ThreadWorker(Worker):
             job = self.copies.make(self._resources)
             job.start()
             graph = ObjectGraph(job, bulk=Bulk())
-            places = watched_places(graph)
+            look = Look(graph, self.settings.strict, in_worker=True)
             lock = self.copies.put_under(job, sharing_lock)  # last, since through it a walk would reach all the program
             lock = _KeepingGenerators(self.shared_generators) if lock and self.shared_generators else lock
-            self._runner = Runner(job, self.settings, graph.generators(), self._progress, session.number, lock, places)
+            self._runner = Runner(job, self.settings, graph.generators(), self._progress, session.number, lock, look)
         except BaseException as error:
             return Failure.of(error)
         return None

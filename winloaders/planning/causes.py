@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['TRAITS', 'PROCESSES', 'SHARING', 'INHERITING', 'UNPICKLING', 'ALL_WORKERS', 'RUNS_A_LOADER', 'Traits', 'Cause',
-           'RuledOut', 'not_to_inherit', 'lost_on_the_way', 'depends_on_order', 'may_have_advanced', 'no_room', 'hung']
+           'RuledOut', 'not_to_inherit', 'lost_on_the_way', 'depends_on_order', 'keeps_changing', 'zero_stays',
+           'may_have_advanced', 'no_room', 'hung']
 
 # %% ../../nbs/api/2_planning/2_causes.ipynb #6c3aebe8
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ INHERITING = frozenset(name for name, traits in TRAITS.items() if traits.inherit
 UNPICKLING = PROCESSES - INHERITING
 ALL_WORKERS = PROCESSES | SHARING
 
-# %% ../../nbs/api/2_planning/2_causes.ipynb #b6c6ee0d
+# %% ../../nbs/api/2_planning/2_causes.ipynb #767d9dfb
 @dataclass(frozen=True)
 class Cause:
     "A fact that rules out strategies, and what the user can do about it."
@@ -44,6 +45,8 @@ class Cause:
     expected: bool = False  # under `'auto'`, it gets no warning
     silent: bool = False  # it gets no warning under any strategy, since nothing is lost
     detail: str = ""  # may vary between two sightings of one cause
+    quiet: bool = False  # it gets no warning, since the program needs what it does. `fallback=False` still raises
+    doubt: bool = False  # batches may have differed, which the user must hear of
 
     def __str__(self) -> str:
         return "\n".join(part for part in (self.what, self.detail, self.fix) if part)
@@ -56,7 +59,7 @@ class RuledOut(Exception):
         super().__init__(str(cause))
         self.cause = cause
 
-# %% ../../nbs/api/2_planning/2_causes.ipynb #b8edca1d
+# %% ../../nbs/api/2_planning/2_causes.ipynb #72e9581c
 def not_to_inherit(what: str) -> Cause:
     "The cause for state that forked workers would share or lack."
     return Cause(INHERITING, what, "Use strategy='auto' or 'spawn'.", expected=True)
@@ -83,10 +86,23 @@ def depends_on_order(names: list[str], detail: str = "") -> Cause:
     return Cause(ALL_WORKERS, what, fix, detail=detail)
 
 
+def keeps_changing(name: str) -> Cause:
+    "The cause for a pipeline that the loop or the sampler writes to again and again."
+    what = f"{name} keeps changing in the middle of an epoch, and each batch must show that."
+    return Cause(ALL_WORKERS, what, "To use workers, change it between epochs.", quiet=True)
+
+
+def zero_stays(name: str) -> Cause:
+    "The cause for an item's write, where workers would stand in for the program's `num_workers=0`."
+    what = f"num_workers=0 stays, since making an item writes to {name}, which the program may read."
+    return Cause(ALL_WORKERS, what, "If it doesn't, pass a count of workers.", quiet=True)
+
+
 def may_have_advanced(name: str) -> Cause:
     "The cause for items that vary, where workers and the main process use one and the same object `name`."
     what = f"Items change from one call to the next, maybe through {name}, which a trial may have advanced."
-    return Cause(ALL_WORKERS, what, "If it keeps a position, batches may differ: start again with strategy='serial'.")
+    fix = "If it keeps a position, batches may differ: start again with strategy='serial'."
+    return Cause(ALL_WORKERS, what, fix, doubt=True)
 
 
 def no_room(traits: Traits, size: int = 0) -> Cause:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from .causes import Cause
 
-# %% ../../nbs/api/2_planning/5_verdicts.ipynb #691b038d
+# %% ../../nbs/api/2_planning/5_verdicts.ipynb #28461d39
 Part = tuple[str, str]  # such as `('item', '[0]')` or `('write', 'dataset.count')`
 Noise = Mapping[Part, bool]  # the parts that are random by themselves, and whether their type varies too
 
@@ -23,8 +23,6 @@ class Accept:
     thorough: bool = False  # they have passed the thorough check
     harmless: frozenset[str] = frozenset()  # the places whose writes change no item
     noise: Noise = field(default_factory=dict)
-    caches: frozenset[str] = frozenset()  # see `EpochSettings`
-    scratch: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,7 @@ class Recheck:
     thorough: bool = False  # with a thorough check, which takes the whole of the next task
     suspects: frozenset[str] = frozenset()  # the places that a worker wrote to in that task
     counts: frozenset[str] = frozenset()  # see `EpochSettings`
+    hidden: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Demote:
 
 Verdict = Accept | Recheck | Demote
 
-# %% ../../nbs/api/2_planning/5_verdicts.ipynb #a9eabdb8
+# %% ../../nbs/api/2_planning/5_verdicts.ipynb #1f31fcff
 @dataclass(frozen=True)
 class Findings:
     "What is known of a pipeline."
@@ -56,9 +55,13 @@ class Findings:
     due: Recheck = Recheck()  # the latest that no thorough check has answered
     rechecked: tuple[str, ...] = ()  # each suspect, once for each time that it was one
     noise: Noise = field(default_factory=dict)
-    caches: frozenset[str] = frozenset()
-    scratch: frozenset[str] = frozenset()
     counts: frozenset[str] = frozenset()
+    hidden: frozenset[str] = frozenset()
+    redrawn: frozenset[str] = frozenset()  # the attributes of transforms that items overwrite
+    writes_files: bool = False  # so each item is made once
+    temporary_files: bool = False
+    fills_a_cache: bool = False
+    sampler_writes: bool = False  # to the pipeline, so it is asked in step
 
     def after(self, strategy: str, verdict: Verdict) -> "Findings":
         "These, with `verdict` on workers of `strategy`."
@@ -67,7 +70,7 @@ class Findings:
         if isinstance(verdict, Accept):
             return self._accepted(strategy, verdict)
         if not verdict.thorough:
-            return self
+            return replace(self, hidden=self.hidden | verdict.hidden)
         return replace(
             self,
             trusted=self.trusted - {strategy},
@@ -82,8 +85,6 @@ class Findings:
             self,
             harmless=self.harmless | {(strategy, name) for name in verdict.harmless},
             noise={**self.noise, **verdict.noise},
-            caches=self.caches | verdict.caches,
-            scratch=self.scratch | verdict.scratch,
         )
         if verdict.thorough:
             return replace(findings, trusted=self.trusted | {strategy}, due=Recheck())

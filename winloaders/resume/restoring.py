@@ -20,7 +20,7 @@ from .saving import Loaders, Saver
 from .training_state import record_of, restore_record, restore_training, training_state
 from .trial import try_again
 
-# %% ../../nbs/api/21_resume/11_restoring.ipynb #45a806dd
+# %% ../../nbs/api/21_resume/11_restoring.ipynb #204d07d9
 class TrialDiffers(CantRestore):
     "The trial of a save has come out differently."
 
@@ -98,5 +98,6 @@ def _restore_loader(loader: Any, state: dict[str, Any]) -> None:
         loader.load_state_dict(state)
     else:
         loader._planner.bookmark.restore(state, loader._sources())
+        loader._restore_held(state)
         loader._planner.skips.load(state.get("skipped", []))
     loader._planner.bookmark.resumed = False  # the script makes every other call again, as it did before

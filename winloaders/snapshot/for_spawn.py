@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_TRIES', 'JobMessage', 'Needs', 'PickledJob']
 
-# %% ../../nbs/api/5_snapshot/09_for_spawn.ipynb #6eb56b0c
+# %% ../../nbs/api/5_snapshot/09_for_spawn.ipynb #3a440c32
 import io
 import sys
 import types
@@ -20,19 +20,25 @@ from ..analysis.bulk import Bulk
 from ..analysis.graph import ObjectGraph
 from ..analysis.handles import cleans_up
 from ..analysis.objects import is_atom, may_drop_attributes
-from ..analysis.places import watched_places
 from ..analysis.user_code import is_users, users_modules
 from ..planning.causes import UNPICKLING, Cause, RuledOut
 from ..registry import per_worker_keys, start_hooks
-from .caches import Version, may_be_caches
 from .large import Buffers, Layout, PackedRecords, packed
 from .pickling import JobPickler, Table
-from .process_state import ProcessState, Setting, imported_by_name, settings_in
+from winloaders.snapshot.process_state import (
+    ClassData,
+    ProcessState,
+    Setting,
+    class_data_in,
+    imported_by_name,
+    settings_in,
+)
 from .stand_ins import SpawnPickler, Substitutes, Unsent, library_globals
+from .version import version_of
 from ..work.job import Job
 from ..work.runner import EpochSettings
 
-# %% ../../nbs/api/5_snapshot/09_for_spawn.ipynb #efaaa41a
+# %% ../../nbs/api/5_snapshot/09_for_spawn.ipynb #28c45e78
 @dataclass
 class JobMessage:
     "What a worker is sent, beside the blocks and the large parts that it lacks."
@@ -47,6 +53,7 @@ class JobMessage:
     list_keys: list[str]
     plain: int  # how many of the records' entries are whole containers
     records_layout: Layout
+    class_data: ClassData
     records_key: str = ""  # under which a worker keeps the records
     job_key: str = ""  # and the whole job, if it is to
 
@@ -151,16 +158,13 @@ class _Pickle:
             pickler.release()
         return pickler.unsent[0].error if pickler.unsent else None
 
-# %% ../../nbs/api/5_snapshot/09_for_spawn.ipynb #f39ff1ab
+# %% ../../nbs/api/5_snapshot/09_for_spawn.ipynb #f9aa5943
 class PickledJob:
     "A pickled job. Raises `RuledOut` if there can't be one."
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, needs: Needs) -> None:
         self._job, self._graph, self._settings, self._needs = job, graph, settings, needs
-        self._places = watched_places(graph, any_attribute=True) if settings.caches else []
-        self._caches = [place for place in may_be_caches(self._places) if place.name in settings.caches]
-        caches = {id(place.holder) for place in self._caches}
-        plain = [plain.container for plain in graph.bulk.found if id(plain.container) not in caches]
+        plain = [plain.container for plain in graph.bulk.found]
         lists = {id(items): (items, found) for items in plain if type(items) is list and (found := packed(items))}
         self.lists, plain = [found for _, found in lists.values()], [part for part in plain if id(part) not in lists]
         with _running_modules_by_value():
@@ -179,6 +183,7 @@ class PickledJob:
             list_keys=[found.key for found in self.lists],
             plain=len(plain) if self.records.entries else 0,
             records_layout=self.records.buffers.layout,
+            class_data=class_data_in(graph),
         )
 
     def _pack(self, plain: list[Any]) -> PackedRecords:
@@ -190,19 +195,22 @@ class PickledJob:
                     return PackedRecords(self._job, entries, classes)
         return PackedRecords(self._job, [], [])
 
-    def seal(self) -> tuple[object, Version | None]:
+    def seal(self) -> tuple[object, object]:
         "Take the snapshot of the arrays. Returns the version of the records, and of the job if workers may keep it."
         self._pickle.buffers.seal()
         records, message = self.records.seal(), self.message
-        if not (self._caches or self._job.persistent):
-            return records, None
         order = [list(map(id, parts)) for parts in (self.table, [unsent.part for unsent in self.unsent])]
-        # A cache may rest on the environment, but persistent workers mustn't lose their state to an import.
-        process_state = None if self._job.persistent else message.process_state
-        contents = self._pickle.contents, process_state, message.hooks, message.list_keys, order
-        rest = self._apart, self._pickle.substitutes, self._places, self._caches, self._settings.scratch
+        if self._settings.version:
+            return records, (self._settings.version, order)
+        if not (self._job.persistent and self._job.processes_only):
+            return records, None
+        # Without the process's state, or workers would lose theirs to an import.
+        contents = self._pickle.contents, message.hooks, message.list_keys, order
         with _running_modules_by_value():
-            return records, Version(self._job, self._graph, contents, *rest)
+            return records, (
+                records,
+                version_of(self._job, self._graph, contents, self._apart, self._pickle.substitutes),
+            )
 
     @property
     def attachments(self) -> list[Any]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SharedState']
 
-# %% ../../nbs/api/5_snapshot/11_sharing.ipynb #258e19de
+# %% ../../nbs/api/5_snapshot/11_sharing.ipynb #39cf8c51
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,9 +18,10 @@ import torch
 
 from ..analysis.graph import ObjectGraph
 from ..analysis.objects import CACHED_FUNCTION
-from ..analysis.places import places_in, whole
+from ..analysis.places import places_in
+from ..analysis.rows import ArrayRows
 from ..analysis.user_code import is_users
-from ..work.writes import Place, Values, Write
+from ..work.writes import Place, Write
 
 # %% ../../nbs/api/5_snapshot/11_sharing.ipynb #d604380b
 def _is_librarys(kind: type) -> bool:
@@ -28,7 +29,7 @@ def _is_librarys(kind: type) -> bool:
     plain = str(kind.__module__).partition(".")[0] in ("builtins", "collections", "types", "argparse")
     return not (plain or is_users(kind) or issubclass(kind, type | np.ndarray | torch.Tensor))
 
-# %% ../../nbs/api/5_snapshot/11_sharing.ipynb #b5fa6664
+# %% ../../nbs/api/5_snapshot/11_sharing.ipynb #3ec4a98e
 class SharedState:
     "The objects in `shared`, which is a part of `graph`."
 
@@ -44,9 +45,7 @@ class SharedState:
     def _places(self) -> list[Place]:
         in_caches = set(map(id, gc.get_referents(*self._shared.of(CACHED_FUNCTION))))
         parts = [part for part in self._parts.values() if not (type(part) is dict and id(part) in in_caches)]
-        arrays = [array for array in self._shared.of(np.ndarray) if array.flags.writeable]
-        places = [place for part in parts for place in places_in(part, "", self._shared)]
-        return places + [Values("", array) for array in (*arrays, *self._shared.of(torch.Tensor))]
+        return [place for part in parts for place in places_in(part, "", self._shared)]
 
     def has(self, holder: int) -> bool:
         "Is the object whose `id` is `holder` shared?"
@@ -55,13 +54,19 @@ class SharedState:
     @contextmanager
     def watching(self) -> Iterator[None]:
         "Note what changes inside the block."
-        before = list(map(whole, self._places))
+        before = [place.read() for place in self._places]
+        arrays = list(map(ArrayRows, self._shared.of((np.ndarray, torch.Tensor))))
+        for array in arrays:
+            array.note(array.blocks)
         yield
         for place, state in zip(self._places, before):
             with suppress(RuntimeError):  # another thread is changing it
-                for write in place.writes(state, whole(place)):
+                for write in place.writes(state, place.read()):
                     self._changes.pop(write, None)  # so that the latest says whether it `fills`
                     self._changes[write] = place.holder
+        for array in arrays:
+            if array.change(array.blocks):
+                self._changes[Write("", id(array.holder))] = array.holder
 
     def changed(self) -> list[Any]:
         "The objects that have changed while they were watched."

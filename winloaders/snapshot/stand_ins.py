@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['touched', 'unpickling', 'Result', 'Touched', 'StandIn', 'CallableStandIn', 'number_of', 'Count', 'replace_counts',
-           'Unsent', 'library_globals', 'Substitutes', 'SpawnPickler', 'Reopener']
+           'hide', 'Unsent', 'library_globals', 'Substitutes', 'SpawnPickler', 'Reopener']
 
-# %% ../../nbs/api/5_snapshot/06_stand_ins.ipynb #823f6743
+# %% ../../nbs/api/5_snapshot/06_stand_ins.ipynb #347f3e93
 import io
 import sys
 import traceback
@@ -23,14 +23,15 @@ import torch
 
 from ..analysis.graph import QUEUES, SHARED_BY_DESIGN, THREAD_QUEUES, ObjectGraph
 from ..analysis.handles import NotReopenable
+from ..analysis.hiding import Hidden
 from ..analysis.objects import attributes_of, loaded_types
-from ..analysis.places import places_in
+from ..analysis.places import places_in, users_places
 from ..analysis.user_code import is_users, is_users_module, module_variables, names_in
 from ..planning.causes import UNPICKLING, Cause
 from .pickling import Table, TablePickler
 from .shared import Sharing
 from ..work.job import Job
-from ..work.writes import ABSENT, Place, Records, Values, reopened
+from ..work.writes import ABSENT, Place, reopened
 
 # %% ../../nbs/api/5_snapshot/06_stand_ins.ipynb #810e4611
 class Touched(BaseException):
@@ -75,7 +76,7 @@ type.__setattr__(CallableStandIn, "__call__", _touch)
 def number_of(stand_in: StandIn) -> Any:
     return object.__getattribute__(stand_in, "number")
 
-# %% ../../nbs/api/5_snapshot/06_stand_ins.ipynb #c2549325
+# %% ../../nbs/api/5_snapshot/06_stand_ins.ipynb #03eeccf8
 class Count(StandIn):
     "Takes the place of a number that items add to. Its `number` is the name of that place."
 
@@ -87,14 +88,32 @@ class Count(StandIn):
     __radd__ = __sub__ = __add__
 
 
-def replace_counts(places: Iterable[Place], names: frozenset[str], cleanup: ExitStack) -> None:
+def _stand_in(place: Place, key: Any, value: Any, name: str, cleanup: ExitStack) -> None:
+    place.put(key, Count(name))
+    cleanup.callback(place.put, key, value)  # the worker's modules outlast the job
+
+
+def replace_counts(graph: ObjectGraph, names: frozenset[str], cleanup: ExitStack) -> None:
     "In a worker, put a `Count` in place of each number that has one of `names`."
-    for place in places:
-        if names and not isinstance(place, Values | Records):
-            for key, value in place.read().items():
-                if issubclass(type(value), Number) and place.name_of(key) in names:
-                    place.put(key, Count(place.name_of(key)))
-                    cleanup.callback(place.put, key, value)  # the worker's modules outlast the job
+    for place in users_places(graph) if names else ():
+        for key, value in place.read().items():
+            if issubclass(type(value), Number) and place.name_of(key) in names:
+                _stand_in(place, key, value, place.name_of(key), cleanup)
+
+
+def hide(graph: ObjectGraph, names: frozenset[str], cleanup: ExitStack) -> ObjectGraph:
+    "In a worker, put a stand-in into the variables `names`, and give what is left. Failing that counts as a use."
+    if not names:
+        return graph
+    hidden = Hidden(graph, names)
+    for place, key, value in hidden.variables:
+        if type(value) is not Count:  # as in a job that was kept
+            _stand_in(place, key, value, place.variable(key) if place.variable(key) in names else min(names), cleanup)
+    graph = graph.again()
+    in_reach = [part for part in hidden.objects.values() if graph.has(part) and type(part) is not Count]
+    if in_reach or names - hidden.names:
+        _touch(Count(min(names - hidden.names or names)))
+    return graph
 
 # %% ../../nbs/api/5_snapshot/06_stand_ins.ipynb #90b03106
 _MADE_BY = {"Synchronized": "Value", "SynchronizedArray": "Array", "SynchronizedString": "Array"}

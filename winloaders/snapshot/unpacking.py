@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OpenJob', 'Unpacker']
 
-# %% ../../nbs/api/5_snapshot/10_unpacking.ipynb #02c360e8
+# %% ../../nbs/api/5_snapshot/10_unpacking.ipynb #7d497582
 import gc
 import pickle
 import sys
@@ -21,14 +21,14 @@ from ..registry import keep_built
 from .for_spawn import JobMessage
 from .large import unpacked
 from .pickling import Table
-from .process_state import Setting, apply_settings, imported_by_name
+from .process_state import Setting, apply_settings, changed_class_data, imported_by_name
 from .shared import received
 from .stand_ins import unpickling
 from ..system.heap import return_freed_memory
 from ..system.light_imports import deferring
 from ..work.job import Job
 
-# %% ../../nbs/api/5_snapshot/10_unpacking.ipynb #dfad062e
+# %% ../../nbs/api/5_snapshot/10_unpacking.ipynb #194d62e4
 @dataclass
 class OpenJob:
     job: Job
@@ -79,6 +79,7 @@ class Unpacker:
         # cloudpickle reuses a class from job to job, with the methods and the globals of the latest.
         by_value = [cls for cls in table if isinstance(cls, type) and not imported_by_name(cls.__module__)]
         settings += [(cls, name, value) for cls in by_value for name, value in vars(cls).items()]
+        settings += changed_class_data(message.class_data)
         plain = apart.entries[: len(message.list_keys) + message.plain]
         return OpenJob(job, settings, generators, table, Bulk(Plain(part, len(part), classes) for part in plain))
 

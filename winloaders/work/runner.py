@@ -6,7 +6,7 @@
 __all__ = ['Record', 'Result', 'sharing_lock', 'EpochSettings', 'Progress', 'Cancelled', 'explain_worker_info', 'may_skip',
            'explain_item', 'Runner', 'SharingLock', 'RunnerHere']
 
-# %% ../../nbs/api/3_work/7_runner.ipynb #89e9d2fc
+# %% ../../nbs/api/3_work/7_runner.ipynb #cc053797
 import bdb
 import math
 import threading
@@ -26,19 +26,21 @@ from .bad_files import file_behind, noting_files
 from .job import SKIPPED, Job, Task, TaskResult
 from .seeding import MOST_GENERATORS, Seeder, default_generators, on_one_torch_thread, preserved
 from .thread_rng import own_generators
-from .writes import Place
 
-# %% ../../nbs/api/3_work/7_runner.ipynb #cebbf052
+# %% ../../nbs/api/3_work/7_runner.ipynb #23eaeb25
 @dataclass(frozen=True)
 class EpochSettings:
     "What the items of an epoch depend on, beside the job."
 
     seed: int
     grad_enabled: bool = True
-    twins: dict[int, int] = field(default_factory=dict)  # see `Seeder`
-    caches: frozenset[str] = frozenset()  # the names of the containers that items fill
-    scratch: frozenset[str] = frozenset()  # and of the attributes that they overwrite
-    counts: frozenset[str] = frozenset()  # and of the numbers that they only add to
+    own_seeds: dict[int, int] = field(default_factory=dict)  # see `Seeder`
+    counts: frozenset[str] = frozenset()  # the names of the numbers that items only add to
+    hidden: frozenset[str] = frozenset()  # and of the variables that only the loop uses
+    strict: bool = False  # the workers stand in for `num_workers=0`, so the program may rely on whatever items do
+    notes_reads: bool = False  # a reply names the files that were read
+    temporary_files: bool = False  # items open files to write, and leave nothing
+    version: str = ""  # under which workers may keep the job for the next epoch
     times: tuple[float, float] = field(default_factory=lambda: (times.run, times.epoch))  # for the store
 
 
@@ -81,7 +83,7 @@ def explain_item(error: BaseException, job: Job, index: Any) -> None:
     add_note(error, note)
     explain_worker_info(error)
 
-# %% ../../nbs/api/3_work/7_runner.ipynb #4564c1dc
+# %% ../../nbs/api/3_work/7_runner.ipynb #62693516
 class Runner:
     "Makes a job's items and batches, each with its own seed."
 
@@ -93,13 +95,14 @@ class Runner:
         progress: Any = None,  # Has the attributes of a `Progress`
         session: int = 0,
         lock: AbstractContextManager[Any] | None = None,  # Held from the seeding to the end of an item
-        places: Sequence[Place] = (),  # Those in the job that requests may watch
+        look: Any = None,  # A `Look` at the job, for requests that report its writes
     ) -> None:
-        self.job, self.settings, self.places = job, settings, places
+        self.job, self.settings, self.look = job, settings, look
+        self.printed = False  # its owner has held back what an item printed
         self.attempt: Callable[[Callable[[], Any]], Any] = lambda make: make()  # its owner may try an item again
         self.reopened: list[int] = []  # the stand-ins that items have replaced that way, by number
         self.generators = [*default_generators(), *(generators if len(generators) <= MOST_GENERATORS else ())]
-        self._seed = Seeder(settings.seed, self.generators, settings.twins)
+        self._seed = Seeder(settings.seed, self.generators, settings.own_seeds)
         self._progress, self._session, self._lock = progress or Progress(), session, lock or nullcontext()
 
     def perform(self, request: Any) -> Any:
@@ -112,11 +115,12 @@ class Runner:
         items, skipped, stopped, seconds = [], [], False, 0.0
         failed: dict[int, Any] = {}
         used: list[str] = []
+        drew: set[int] = set()
         for position, index in reversed(steps) if backwards else steps:
             if self._progress.cancelled == self._session:
                 raise Cancelled
             self._progress.position, began = position, time.perf_counter()
-            make = partial(self._item, position, index)
+            make = partial(self._item, position, index, drew)
             try:
                 item = self.attempt(partial(noting_files, make, used) if self.job.skips_errors else make)
             except StopIteration:
@@ -138,26 +142,32 @@ class Runner:
         self._progress.position = -1
         items = items[::-1] if backwards else items
         if not task.collate or len(items) < len(steps):
-            return TaskResult(items, False, stopped, seconds, skipped, failed=failed, used=used)
+            return TaskResult(items, False, stopped, seconds, skipped, failed=failed, used=used, drew=drew)
         made = self.collate(task.number, items)
         made.seconds += seconds
         made.used = used
+        made.drew |= drew
         if record:
             record(("batch", task.number), made.value)
         return made
 
-    def _item(self, position: int, index: Any) -> Any:
+    def _item(self, position: int, index: Any, drew: set[int]) -> Any:
         with self._lock:
             self._seed(b"item", position)
-            return self.job.make_item(index)
+            item = self.job.make_item(index)
+            drew |= self._seed.drawn_from(known=drew)
+            return item
 
     def collate(self, number: int, items: list[Any]) -> TaskResult:
         began = time.perf_counter()
+        may_draw = not self.job.plain_collation
         try:
             with self._lock:
-                if not self.job.plain_collation:  # which draws nothing
+                if may_draw:
                     self._seed(b"batch", number)
-                return TaskResult(self.job.make_batch(items), True, False, time.perf_counter() - began)
+                batch = self.job.make_batch(items)
+                drew = self._seed.drawn_from(known=()) if may_draw else set()
+            return TaskResult(batch, True, False, time.perf_counter() - began, drew=drew)
         except StopIteration:
             return TaskResult([], False, stopped=True)
 

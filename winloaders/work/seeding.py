@@ -4,16 +4,15 @@
 
 # %% auto #0
 __all__ = ['GENERATOR_TYPES', 'GLOBAL_GENERATORS', 'MOST_GENERATORS', 'this_thread', 'Result', 'default_generators', 'get_state',
-           'set_state', 'preserved', 'Seeder', 'own_rank', 'trains_on_ranks', 'epoch_seed', 'twins_among',
+           'set_state', 'preserved', 'draw_once', 'Seeder', 'own_rank', 'trains_on_ranks', 'epoch_seed',
            'on_one_torch_thread', 'users_torch_threads']
 
-# %% ../../nbs/api/3_work/2_seeding.ipynb #7b7494e3
-import ctypes
+# %% ../../nbs/api/3_work/2_seeding.ipynb #8b7a17e1
 import os
 import random
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from hashlib import blake2b, shake_128
 from struct import Struct
@@ -21,6 +20,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from xxhash import xxh3_64_intdigest
 
 # %% ../../nbs/api/3_work/2_seeding.ipynb #82c2583b
 GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
@@ -75,64 +75,40 @@ def set_state(generator: Any, state: Any) -> None:
     else:
         getattr(generator, "bit_generator", generator).state = state
 
-# %% ../../nbs/api/3_work/2_seeding.ipynb #a14d3672
-def _saver(generator: Any) -> Callable[[], Callable[[], object]]:
-    "A function that saves the state of `generator`, and returns one that restores it. These run for every batch."
-    if type(generator) is torch.Generator:
-        return lambda: partial(generator.set_state, generator.get_state())
-    if type(generator) is random.Random:  # `getstate` would make 625 objects
-        start, end = object.__basicsize__, random.Random.__mro__[1].__basicsize__
-        return partial(_save_python, generator, (ctypes.c_char * (end - start)).from_address(id(generator) + start))
-    if type(generator) is np.random.RandomState and type(bits := generator._bit_generator) is np.random.MT19937:
-        words = (ctypes.c_char * (4 * 625)).from_address(bits.ctypes.state_address)  # numpy takes 50 µs to read them
-        return partial(_save_numpy, generator, bits, words)
-    return lambda: partial(set_state, generator, get_state(generator))
-
-
-def _save_python(generator: random.Random, words: Any) -> Callable[[], None]:
-    before = words.raw, generator.gauss_next  # type: ignore[attr-defined]
-
-    def restore() -> None:
-        words.raw, generator.gauss_next = before  # type: ignore[attr-defined]
-
-    return restore
-
-
-def _save_numpy(generator: Any, bits: Any, words: Any) -> Callable[[], object]:
-    "numpy makes two normal values at a time. One that it has kept shows by coming without a change to the words."
-    if generator._bit_generator is not bits:
-        return _saver(generator)()
-    before, normal = words.raw, generator.standard_normal()
-    if words.raw == before:
-        *key, position = memoryview(before).cast("I").tolist()
-        (with_normal := partial(generator.set_state, ("MT19937", key, position, 1, normal)))()
-        return with_normal
-    generator.standard_normal()
-    words.raw = before
-
-    def restore() -> None:
-        now, _ = words.raw, generator.standard_normal()
-        if words.raw != now:
-            generator.standard_normal()
-        words.raw = before
-
-    return restore
+# %% ../../nbs/api/3_work/2_seeding.ipynb #0a2af769
+def _saved(generator: Any) -> Callable[[], object]:
+    "A function that puts `generator` back where it is now."
+    if isinstance(generator, np.random.RandomState):  # its state needn't be made comparable
+        return partial(generator.set_state, generator.get_state(legacy=False))
+    if isinstance(generator, torch.Generator):
+        return partial(generator.set_state, generator.get_state())
+    return partial(set_state, generator, get_state(generator))
 
 
 class preserved:
     "Leave `generators` as they were found. One object can serve for many blocks."
 
     def __init__(self, generators: Sequence[Any]) -> None:
-        self._savers, self._saved = list(map(_saver, generators)), list[list[Callable[[], object]]]()
+        self._generators = list(generators)
+        self._saved: list[list[Callable[[], object]]] = []
 
     def __enter__(self) -> None:
-        self._saved.append([save() for save in self._savers])
+        self._saved.append(list(map(_saved, self._generators)))
 
     def __exit__(self, *error: object) -> None:
         for restore in self._saved.pop():
             restore()
 
-# %% ../../nbs/api/3_work/2_seeding.ipynb #f3192755
+# %% ../../nbs/api/3_work/2_seeding.ipynb #e743ff8e
+def draw_once(generator: Any) -> float:
+    "The next number from any kind of generator."
+    if isinstance(generator, torch.Generator):
+        return torch.rand((), generator=generator, dtype=torch.float64, device="cpu").item()
+    if isinstance(generator, np.random.BitGenerator):
+        return float(generator.random_raw())
+    return generator.random()
+
+
 class Seeder:
     "Seeds `generators`, and OpenCV's, for one item or one batch of an epoch."
 
@@ -140,22 +116,36 @@ class Seeder:
         self,
         epoch_seed: int,
         generators: Sequence[Any],
-        twins: Mapping[int, int] | None = None,  # For some places in `generators`, the place whose seed to repeat
+        own_seeds: Mapping[int, int] | None = None,  # By place in `generators`, a seed in place of the epoch's
     ) -> None:
-        self._epoch_seed = epoch_seed
-        self._functions = [
-            (_seed_function(generator), (twins or {}).get(n, n)) for n, generator in enumerate(generators)
-        ]
-        self._seeds = Struct(f"<{len(generators) + 1}Q")
+        self._epoch_seed, self._generators = epoch_seed, generators
+        self._own_seeds = {place: seed for place, seed in (own_seeds or {}).items() if place < len(generators)}
+        self._functions = list(map(_seed_function, generators))
+        self._layout = Struct(f"<{len(generators) + 1}Q")
+        self._latest: list[int] = []
 
     def __call__(self, kind: bytes, number: int) -> None:
-        digest = shake_128(b"%d %b %d" % (self._epoch_seed, kind, number)).digest(self._seeds.size)
-        seeds = self._seeds.unpack(digest)
-        for function, place in self._functions:
-            function(seeds[place])
+        digest = shake_128(b"%d %b %d" % (self._epoch_seed, kind, number)).digest(self._layout.size)
+        seeds = self._latest = list(self._layout.unpack(digest))
+        for place, own in self._own_seeds.items():
+            seeds[place] = xxh3_64_intdigest(b"%d %b %d" % (own, kind, number))
+        for function, seed in zip(self._functions, seeds):
+            function(seed)
         # Each thread has its own, which starts equal in all. Looked up each time, since an item may import it.
         if seed_opencv := getattr(sys.modules.get("cv2"), "setRNGSeed", None):
             seed_opencv(seeds[-1] >> 33)
+
+    def drawn_from(self, known: Container[int]) -> set[int]:
+        "The places with a seed of their own, other than those `known`, whose generators were used since the seeding."
+        return {place for place in self._own_seeds if place not in known and self._has_moved(place)}
+
+    def _has_moved(self, place: int) -> bool:
+        # The next number is far quicker to get than the state, except from torch.
+        generator = self._generators[place]
+        peek = get_state if isinstance(generator, torch.Generator) else draw_once
+        now = peek(generator)
+        self._functions[place](self._latest[place])
+        return peek(generator) != now
 
 
 def own_rank() -> str:
@@ -173,13 +163,6 @@ def trains_on_ranks() -> bool:
 def epoch_seed(base: object) -> int:
     "A seed from the text of `base` and this process's rank, so that ranks don't repeat each other's augmentations."
     return int.from_bytes(blake2b(f"{base} {own_rank()}".encode(), digest_size=8).digest(), "little")
-
-# %% ../../nbs/api/3_work/2_seeding.ipynb #c138705a
-def twins_among(generators: Sequence[Any], start: int = 0) -> dict[int, int]:
-    "For each generator that is in the state of an earlier one, the places of both, counted from `start`."
-    first: dict[str, int] = {}
-    places = {n: first.setdefault(repr(get_state(generator)), n) for n, generator in enumerate(generators, start)}
-    return {place: earlier for place, earlier in places.items() if place != earlier}
 
 # %% ../../nbs/api/3_work/2_seeding.ipynb #ec812357
 Result = TypeVar("Result")
