@@ -72,7 +72,7 @@ def raw_bytes(array: np.ndarray) -> Any:
     "The bytes of `array`, without a copy if it is contiguous."
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data if array.nbytes else b""
 
-# %% ../../nbs/api/4_analysis/03_digest.ipynb #048db5b4
+# %% ../../nbs/api/4_analysis/03_digest.ipynb #d6f529e3
 def _array_contents(array: np.ndarray, name: bytes, whole: bool) -> Contents:
     own, inside = [name, f"{array.dtype}{array.shape}".encode()], []
     if array.dtype.hasobject or array.dtype.names:  # padding between fields isn't data
@@ -89,11 +89,13 @@ def _tensor_values(tensor: torch.Tensor, whole: bool) -> Any:
         layout = f"{tensor.dtype} {tuple(tensor.shape)} {tensor.device} {tensor.is_leaf}"
         if tensor.is_meta or not (whole or tensor.numel() <= _SMALL):
             return layout
-        with suppress(TypeError, RuntimeError):  # most are numbers that numpy knows, and this is quicker
-            return layout, np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)
+        # Most are numbers that numpy knows, and this is quicker. `numpy()` would make the tensor unresizable for good.
+        with suppress(TypeError, RuntimeError, BufferError):
+            if tensor.is_cpu and not tensor.is_neg():
+                return layout, np.ascontiguousarray(np.from_dlpack(tensor)).reshape(-1).view(np.uint8)
         values = (tensor.dequantize() if tensor.is_quantized else tensor).detach().cpu().to_dense()
         flat = values.resolve_conj().resolve_neg().contiguous().as_strided([values.numel()], [1])
-        return layout, flat.view(torch.uint8).numpy()
+        return layout, np.from_dlpack(flat.view(torch.uint8))
 
 
 def _entries(mapping: Any) -> Iterable[Any]:

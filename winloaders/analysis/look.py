@@ -48,7 +48,7 @@ def _is_bookkeeping(write: Write, private: bool, state: State) -> bool:
     "Has a library only filled a cache of its own? pandas also keeps weak references to its views."
     return private and (write.grew or write.fills or any(type(value) is weakref.ref for value in state.values()))
 
-# %% ../../nbs/api/4_analysis/19_look.ipynb #efea6608
+# %% ../../nbs/api/4_analysis/19_look.ipynb #6a9c47c4
 class Look:
     "The state of the job in `graph`. Each call of `writes` compares it with the present, and then remembers that."
 
@@ -141,7 +141,7 @@ class Look:
         if len(after) > LONG_LIST and not isinstance(watched.place, Variables) and holds_records(holder):
             self._outgrow(watched)
         named = places_in(holder, self._graph.path(holder), self._graph)
-        place = next(place for place in named if type(place) is type(watched.place))
+        place = next((place for place in named if type(place) is type(watched.place)), watched.place)
         if isinstance(place, Variables):
             for key in keys:
                 yield from self._of_variable(place, key, before, after)

@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['places_in', 'Owner', 'length_of', 'is_step', 'holds_records', 'near_objects', 'users_places']
 
-# %% ../../nbs/api/4_analysis/07_places.ipynb #1ec7cc84
+# %% ../../nbs/api/4_analysis/07_places.ipynb #b8fbabcf
 import enum
+import gc
+import sys
 import types
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
@@ -31,7 +33,7 @@ from .user_code import globals_in, is_users, is_users_module, module_variables
 from ..system.wrapping import unwrapped
 from ..work.writes import ABSENT, Entries, Members, Place, State, Variables
 
-# %% ../../nbs/api/4_analysis/07_places.ipynb #d5958bee
+# %% ../../nbs/api/4_analysis/07_places.ipynb #75ad8f63
 class _Attributes(Variables):
     def __init__(self, name: str, holder: Any) -> None:
         super().__init__(f"{name}.{{}}", holder)
@@ -80,7 +82,21 @@ class _Cell(Variables):
     def put(self, key: Any, value: Any) -> None:
         delattr(self.holder, "cell_contents") if value is ABSENT else setattr(self.holder, "cell_contents", value)
 
-# %% ../../nbs/api/4_analysis/07_places.ipynb #4b049dc9
+
+class _NativeFields(Place):
+    "What an object of a compiled class holds beside its attributes, as a pandas table does its columns."
+
+    def read(self) -> State:
+        return dict(enumerate(gc.get_referents(self.holder)))
+
+
+def _has_native_fields(part: Any) -> bool:
+    if type(part).__module__ in sys.stdlib_module_names or issubclass(type(part), CONTAINERS):
+        return False
+    known = {id(type(part)), id(variables_of(part)), *map(id, attributes_of(part).values())}
+    return any(id(field) not in known for field in gc.get_referents(part))
+
+# %% ../../nbs/api/4_analysis/07_places.ipynb #061a8b58
 def places_in(part: Any, name: str, graph: ObjectGraph) -> Iterator[Place]:
     "The ways in which `part` itself can change, other than as an array."
     kind = type(part)
@@ -106,6 +122,8 @@ def places_in(part: Any, name: str, graph: ObjectGraph) -> Iterator[Place]:
                 yield place(name, part)
         if kind is not CACHED_FUNCTION and graph.is_instance(kind) and (kind.__dictoffset__ or slots_of(kind)):
             yield _Attributes(name, part)
+        if graph.is_instance(kind) and not is_users(kind) and _has_native_fields(part):
+            yield _NativeFields(name, part)
 
 # %% ../../nbs/api/4_analysis/07_places.ipynb #174d401f
 class Owner(enum.Enum):

@@ -41,7 +41,7 @@ from ..work.runner import Runner, RunnerHere
 from ..work.seeding import GLOBAL_GENERATORS, preserved
 from ..work.thread_rng import own_generators
 
-# %% ../../nbs/api/7_engine/13_inquiry.ipynb #e6b53d9e
+# %% ../../nbs/api/7_engine/13_inquiry.ipynb #23ea36e0
 def verdict_on_failure(epoch: Epoch, traits: Traits, outcome: Any) -> Verdict:
     "A worker gave `outcome` in place of items that the main process can make."
     if isinstance(outcome, Verdict):
@@ -61,6 +61,8 @@ def verdict_on_failure(epoch: Epoch, traits: Traits, outcome: Any) -> Verdict:
         return Demote(
             Cause(PROCESSES, "A batch can't be sent back from a worker process.", fix, detail=outcome.problem)
         )
+    if epoch.settings.hidden:  # native code rejects a stand-in without using it
+        return Demote(keeps_changing(min(epoch.settings.hidden)))
     maps = writable_maps(epoch.graph)
     if maps and "read-only" in outcome.summary:
         what = f"Making an item writes to {' or '.join(map(epoch.graph.name, maps[:3]))}, which maps a file."

@@ -113,7 +113,7 @@ def _protect_files(graph: ObjectGraph) -> None:
         array.flags.writeable = False
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
-# %% ../../nbs/api/6_executors/3_child.ipynb #aac1d472
+# %% ../../nbs/api/6_executors/3_child.ipynb #b9b7a64a
 class _Server:
     def __init__(self, channel: Channel, status: Status, inherited: Inherited | None) -> None:
         self._channel, self._status, self._source = channel, status, _Jobs(inherited)
@@ -151,6 +151,7 @@ class _Server:
             packed = self._outbox.pack(reply, self._table)
         with self._sending:
             self._channel.send(*packed)
+        gc.collect(1)  # Python counts objects, not bytes, and a few items' cycles may hold a lot
 
     def _load(self, number: int, blocks: list[Block], settings: EpochSettings, *pickled: Any) -> None:
         self._request, self._active, self._table = None, None, ReplyTable()

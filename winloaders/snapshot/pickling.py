@@ -41,7 +41,7 @@ from .recipes import reduce_with_attributes, without_finalizer
 from ..work.job import Job
 from ..work.seeding import GLOBAL_GENERATORS
 
-# %% ../../nbs/api/5_snapshot/02_pickling.ipynb #901be7a4
+# %% ../../nbs/api/5_snapshot/02_pickling.ipynb #e3fe3bd9
 LARGE_BUFFER = 16 * 1024  # bytes, from which on a buffer is worth keeping out of the pickle
 
 
@@ -62,7 +62,8 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
             return rebuild_tensor_view, view, vars(tensor) or None, None, None, set_variables
         order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
         dense = tensor.resolve_conj().resolve_neg().permute(order).contiguous()
-        data: Any = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
+        start = dense.storage_offset() * dense.element_size()
+        data: Any = StorageBytes.of(dense.untyped_storage())[start : start + dense.nbytes]
         layout = (dense.dtype, tuple(dense.shape), order)
     return _rebuild_tensor, (kind, pickle.PickleBuffer(data), *layout), vars(tensor) or None, None, None, set_variables
 

@@ -76,8 +76,8 @@ type.__setattr__(CallableStandIn, "__call__", _touch)
 def number_of(stand_in: StandIn) -> Any:
     return object.__getattribute__(stand_in, "number")
 
-# %% ../../nbs/api/5_snapshot/06_stand_ins.ipynb #03eeccf8
-class Count(StandIn):
+# %% ../../nbs/api/5_snapshot/06_stand_ins.ipynb #3168a1a4
+class Count(CallableStandIn):
     "Takes the place of a number that items add to. Its `number` is the name of that place."
 
     __slots__ = ()
