@@ -146,9 +146,9 @@ def test_a_sampler_yields_what_it_would_write(witness):
         data = Sized(witness)
         dl = WinTorchDL(data, batch_sampler=batches(data, followed), strategy="spawn", num_workers=2)
         assert [batch.tolist() for batch in started(dl)] == [[number] * 4 for number in range(16)]
+        return dl.plan
 
-    with pytest.warns(WorkerFallbackWarning, match="(?s)dataset.size.*yield that value with each index"):
-        load(followed=False)
+    assert "dataset.size keeps changing" in load(followed=False).reason
     witness.take()
     load(followed=True)
     witness.confirm("spawn")

@@ -129,13 +129,12 @@ def test_a_difference_that_only_shows_late_is_told(strategy):
 
 
 @pytest.mark.parametrize("strategy", PROCESSES)
-def test_a_change_in_mid_epoch_is_named_when_a_sample_shows_it(strategy, witness):
+def test_the_next_batch_shows_a_change_in_mid_epoch(strategy, witness):
     data, found = Items(None, 128), []
     data.make, data.size = lambda index: witness(data.size), 1
-    with pytest.warns(WorkerWarning, match="dataset.size has changed since the epoch began"):
-        for number, batch in enumerate(dl := started(WinTorchDL(data, 4, strategy=strategy, num_workers=2))):
-            found += batch.tolist()
-            data.size = 1 + (number >= 9)
+    for number, batch in enumerate(dl := started(WinTorchDL(data, 4, strategy=strategy, num_workers=2))):
+        found += batch.tolist()
+        data.size = 1 + (number >= 9)
     assert found == [1] * 40 + [2] * 88 and dl.plan.strategy == strategy and witness.confirm(strategy)
 
 

@@ -180,6 +180,7 @@ def test_breaks_and_overlapping_epochs_mix_nothing_up(strategy):
 
     def run(strategy):
         torch.manual_seed(0)
+        noise.manual_seed(1)
         train, valid = (started(WinTorchDL(numbered(n), 4, strategy=strategy, num_workers=2)) for n in (0, 100))
         seen = []
         for stop in (1, 7):

@@ -38,7 +38,7 @@ def test_an_albumentations_pipeline_never_repeats_itself(witness, monkeypatch):
         return witness({name: part.copy() for name, part in augment(image=pixels, mask=pixels).items()})
 
     def run(strategy):
-        torch.manual_seed(0)
+        augment.set_random_seed(0)
         dl = started(WinTorchDL(Items(make, 32), 4, strategy=strategy, num_workers=2))
         batches = [*dl, *dl]
         witness.confirm(strategy)

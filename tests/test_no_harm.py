@@ -123,6 +123,7 @@ class Shuffler:
 def test_timing_leaves_a_loaders_order_and_draws_as_they_were():
     def epoch(timed):
         torch.manual_seed(0)
+        random.seed(1)
         own = random.Random(0)
         data = Items(lambda index: index + random.random() + own.random())
         dl = WinTorchDL(data, 8, sampler=Shuffler(), num_workers=0)

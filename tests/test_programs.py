@@ -89,7 +89,8 @@ def test_a_notebook_trains_reruns_a_cell_and_survives_an_interrupt(kernel, photo
     assert kernel("print(dls.train.plan.strategy)") == "spawn\n"
 
     assert kernel("%load_ext winloaders\n%env WINLOADERS_STRATEGY=spawn") == "env: WINLOADERS_STRATEGY=spawn\n"
-    kernel("dl = torch.utils.data.DataLoader(range(58), 2, num_workers=0, collate_fn=lambda x: print(os.getpid()))")
+    kernel("def show_process(items): print(os.getpid(), file=sys.stderr)")
+    kernel("dl = torch.utils.data.DataLoader(range(58), 2, num_workers=0, collate_fn=show_process)")
     said = kernel("dl.start_workers(); _ = list(dl)")
     assert len(set(re.findall(r"(?m)^\d+$", said))) > 1 and re.search(r"range, 58 items: \d spawned workers", said)
     assert "winloaders" not in kernel("_ = list(dl)")

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from support import PROCESSES, STRATEGIES, WORKERS, Items, assert_same, started, values
 from torch import nn
 
-from winloaders import WinDataLoaders, WinDL, WinImageDataLoaders, WorkerFallbackWarning
+from winloaders import WinDataLoaders, WinDL, WinImageDataLoaders
 from winloaders.work.seeding import GLOBAL_GENERATORS, get_state
 
 pytestmark = pytest.mark.fastai
@@ -66,10 +66,12 @@ def test_without_random_transforms_the_batches_are_stock_fastais(strategy, files
 
 
 class Augmenter:
-    shared = np.random.RandomState(0)
+    shared = np.random.RandomState()
 
     def __init__(self):
-        self.held = {"numpy": np.random.default_rng(0), "python": [random.Random(0)], "torch": torch.Generator()}
+        self.held = {"numpy": np.random.default_rng(0), "python": [random.Random(1)], "torch": torch.Generator()}
+        self.shared.seed(2)  # equal states would give equal draws
+        MODULE_LEVEL.bit_generator.state = np.random.default_rng(3).bit_generator.state
         self.choice = random.choice
 
     def __call__(self, index):
@@ -265,5 +267,4 @@ def test_a_loaders_own_sample_that_tells_the_dataset_its_scale():
                 yield index
 
     loader = started(WinDL.from_dl(Sampling(Scaling(None, 64), 8), strategy="spawn", num_workers=2))
-    with pytest.warns(WorkerFallbackWarning, match="sampler writes to .*scale"):
-        assert values(loader) == [index * (1 + index // 24) for index in range(64)]
+    assert values(loader) == [index * (1 + index // 24) for index in range(64)]

@@ -274,16 +274,15 @@ class Decoded(Items):
 def test_an_unchanged_job_has_one_version_wherever_its_pickles_objects_lie():
     steps = [lambda index, n=n: index + n for n in range(60)]
     job = TorchJob(torch.utils.data.DataLoader(Items(lambda index: steps[index](index))))
-    job.persistent = True
+    job.persistent = job.processes_only = True
     jobs = [PickledJob(job, ObjectGraph(job), EpochSettings(0), Needs()) for _ in range(8)]
     first, *later = (pickled.seal()[1] for pickled in jobs)
-    assert all(version.follows(first) for version in later)
+    assert first and all(version == first for version in later)
 
 
 @pytest.mark.core
-@pytest.mark.filterwarnings("ignore:Making items adds to dataset.cache")
-def test_workers_keep_a_cache_until_the_dataset_changes(tmp_path):
-    dl = started(spawned(data := Decoded(tmp_path)))
+def test_persistent_workers_keep_a_cache_until_the_dataset_changes(tmp_path):
+    dl = started(spawned(data := Decoded(tmp_path), persistent_workers=True))
     counts = []
     for _ in range(4):
         assert values(dl) == list(range(128))
@@ -294,6 +293,8 @@ def test_workers_keep_a_cache_until_the_dataset_changes(tmp_path):
     assert values(dl) == list(range(0, 256, 2))
     data.cache.update(dict.fromkeys(range(128), 7))
     assert values(dl) == [7] * 128 and dl.plan.strategy == "spawn"
+    data.cache[100] = 8
+    assert values(dl) == [7] * 100 + [8] + [7] * 27
 
 
 @pytest.mark.parametrize("strategy", PROCESSES)

@@ -101,6 +101,7 @@ def test_other_threads_see_no_change_and_the_routing_is_undone():
     random.seed(5)
     draws = [random.random() for _ in dl]
     reference = random.Random(5)
+    reference.random()  # the one draw by which an epoch advances a generator that its items use
     assert draws == [reference.random() for _ in range(16)]
     assert (random.random, np.random.rand, torch.manual_seed) == functions and not vars(random._inst).keys() - {
         "gauss_next"

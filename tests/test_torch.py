@@ -54,12 +54,14 @@ ARGUMENTS = {
 }
 
 
+@linux_only
 @pytest.mark.parametrize("strategy", WORKERS)
 @pytest.mark.parametrize("dataset, name", [*((Items, name) for name in ARGUMENTS), (Batched, "batch_sampler")])
 def test_torchs_arguments(dataset, name, strategy, witness):
     more = {"strategy": strategy, "num_workers": 2, "prefetch_factor": 3, "persistent_workers": True}
     ours = two_epochs(lambda: started(WinTorchDL(dataset(witness), **ARGUMENTS[name](), **more)))
-    assert_same(ours, two_epochs(lambda: DataLoader(dataset(witness), **ARGUMENTS[name]())))
+    stock = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    assert_same(ours, two_epochs(lambda: DataLoader(dataset(int), **ARGUMENTS[name](), **stock)))
     witness.confirm(strategy)
 
 

@@ -144,7 +144,7 @@ def test_a_cache_keeps_the_workers_in_silence(strategy, witness):
 
 @pytest.mark.parametrize("strategy", PROCESSES)
 @pytest.mark.parametrize("labels", [4, 12])
-def test_a_vocabulary_that_grows_now_and_then_is_right_at_first_and_then_named(labels, strategy):
+def test_a_vocabulary_that_grows_now_and_then_is_right(labels, strategy):
     class Labelled(Items):
         def __getitem__(self, index):
             return self.vocabulary.setdefault(f"label {index // 40}", len(self.vocabulary))
@@ -154,8 +154,8 @@ def test_a_vocabulary_that_grows_now_and_then_is_right_at_first_and_then_named(l
         warnings.simplefilter("always")
         found = values(loader(data, strategy))
     said = "".join(str(warning.message) for warning in caught)
-    assert found[:240] == [index // 40 for index in range(len(data))][:240]
-    assert ("adds to dataset.vocabulary" in said) == (labels == 12)
+    assert found == [index // 40 for index in range(len(data))]
+    assert ("writes to dataset.vocabulary" in said) == (labels == 12) and "may differ" not in said
 
 
 @pytest.mark.parametrize("strategy", PROCESSES)
@@ -188,20 +188,15 @@ def scaled_batches(data, every):
 @pytest.mark.parametrize("every", [1, 3])
 def test_a_sampler_that_tells_the_dataset_its_scale(every, strategy):
     data = Scaling(None)
-    with pytest.warns(WorkerFallbackWarning, match="sampler writes to .*scale"):
-        found = values(loader(data, strategy, 1, batch_sampler=scaled_batches(data, every)))
+    found = values(loader(data, strategy, 1, batch_sampler=scaled_batches(data, every)))
     assert found == [index * (1 + index // (8 * every)) for index in range(64)]
 
 
 @pytest.mark.parametrize("strategy", WORKERS)
 def test_a_sampler_that_writes_to_what_threads_would_share(strategy):
     data = Items(lambda index: index * data.scale)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        found = values(loader(data, strategy, 1, batch_sampler=scaled_batches(data, 3)))
-    said = "".join(str(warning.message) for warning in caught)
-    assert "sampler writes to dataset.scale" in said and ("may differ" in said) == (strategy == "threads")
-    assert found == [index * (1 + index // 24) for index in range(64)] or strategy == "threads"
+    found = values(loader(data, strategy, 1, batch_sampler=scaled_batches(data, 3)))
+    assert found == [index * (1 + index // 24) for index in range(64)]
 
 
 @pytest.mark.parametrize("strategy", WORKERS)

@@ -17,7 +17,7 @@ from ..planning.limits import MOST_RESTARTS
 from ..planning.verdicts import Demote, Recheck, Verdict
 from ..work.writes import Write
 
-# %% ../../nbs/api/7_engine/15_the_changes.ipynb #b27dc412
+# %% ../../nbs/api/7_engine/15_the_changes.ipynb #56a898bd
 class Changes:
     """Ends work on a snapshot when the main process's job has changed. One serves for all of an epoch's snapshots.
 
@@ -99,7 +99,9 @@ class Changes:
             cause, epoch.objection = epoch.objection, None
             return Demote(cause)
         # Nothing is ever undone, and a thread's write looks like the loop's.
-        if stream and (name := stream.shared_write() or self._while_shared):
+        if stream and (
+            name := stream.shared_write([write for write in self._watch.by_items if write.stored]) or self._while_shared
+        ):
             warn_of_difference(
                 f"{name} changed while threads shared it. If an item changed it, and not your loop, "
                 "batches may differ from num_workers=0."

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Sample', 'Check', 'settle']
 
-# %% ../../nbs/api/7_engine/14_check.ipynb #5609cb48
+# %% ../../nbs/api/7_engine/14_check.ipynb #49e5de8e
 import time
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 from .compare import Fingerprints
 from .epoch import Attempt, Epoch
@@ -28,7 +29,7 @@ from ..system.machine import idle_seconds
 from ..work.job import Task
 from ..work.writes import Write
 
-# %% ../../nbs/api/7_engine/14_check.ipynb #2cefc186
+# %% ../../nbs/api/7_engine/14_check.ipynb #1f5f3116
 def _first_on_a_thread(epoch: Epoch, supervisor: Supervisor) -> Attempt:
     "Have a thread make the next task. If that rules threads out, hand out its result."
     executor, order = supervisor.executor, Order(epoch.queue.peek(1)[0], travels=False)
@@ -38,10 +39,11 @@ def _first_on_a_thread(epoch: Epoch, supervisor: Supervisor) -> Attempt:
     verdict = executor.admit(reply.writes if isinstance(reply, Reply) else [])
     if not isinstance(verdict, Demote):
         return Accept()
+    detail = "A thread made the first items on its copy of the pipeline, so batches may differ from num_workers=0."
+    epoch.objection = replace(verdict.cause, detail=detail, doubt=True)  # the next look would take it for the loop's
     if isinstance(reply, Reply):
         yield epoch.queue.pop(), reply.result
-    detail = "A thread made the first items on its copy of the pipeline, so batches may differ from num_workers=0."
-    return Demote(replace(verdict.cause, detail=detail, doubt=True))
+    return verdict
 
 # %% ../../nbs/api/7_engine/14_check.ipynb #2280c1c2
 class Sample:
@@ -70,7 +72,7 @@ class Sample:
         self.tasks.append(self._queue.peek(waiting + 1)[-1])
         return True
 
-# %% ../../nbs/api/7_engine/14_check.ipynb #67c453a2
+# %% ../../nbs/api/7_engine/14_check.ipynb #576c5b96
 class Check:
     "Compares the workers of `supervisor` with the main process, on the next items of `epoch`."
 
@@ -89,12 +91,15 @@ class Check:
         first = self.sample.tasks[0]
         if len(first.indices) > count:
             first = replace(first, indices=first.indices[:count], collate=False)
-        self.probe = Trial([first])
+        self.probe = self._trial_of([first], watched=False)
         self.outdates_snapshot = False  # by what it has found
         self._watches_sharing = self.thorough and self._traits.shares_objects
         self._goes_first = epoch.workers_go_first and not self._watches_sharing
         unprobed = self.probe.tasks != self.sample.tasks and self._traits.results_travel  # the user's collation, say
-        self._trial = Trial(self.sample.tasks[:]) if unprobed or self._goes_first else None
+        self._trial = self._trial_of(self.sample.tasks, watched=False) if unprobed or self._goes_first else None
+
+    def _trial_of(self, tasks: list[Task], **options: Any) -> Trial:
+        return Trial(tasks[:], may_write_files=self._planner.findings.temporary_files, **options)
 
     @property
     def made_once(self) -> bool:
@@ -136,6 +141,7 @@ class Check:
             yield task, made
         del sample.tasks[sample.made :]
         if self.thorough:
+            self.probe = self._trial_of(list(self.probe.tasks), watched=False)  # with what the sample has shown
             waited = min(wall - cpu, idle)  # with no core idle, the rest was a wait for the CPU, not for storage
             self._measure(item_seconds, busy=1 - waited / wall if wall > 0.05 else 1)
         return verdict
@@ -185,7 +191,7 @@ class Check:
         return list(chain(*self.main.writes[repeated:]))
 
     def _run_trial(self) -> Verdict:
-        trial = Trial(self.sample.tasks[:], backwards=(True, False)) if self.thorough else self._trial
+        trial = self._trial_of(self.sample.tasks, backwards=(True, False)) if self.thorough else self._trial
         seen = run_trial(self._epoch, self._supervisor, trial, made_here=self.sample.made > 0) if trial else Passes()
         if not isinstance(seen, Passes):
             return seen

@@ -39,7 +39,7 @@ from ..work.runner import EpochSettings, Record, Runner, RunnerHere, sharing_loc
 from ..work.seeding import MOST_GENERATORS
 from ..work.writes import Write
 
-# %% ../../nbs/api/7_engine/11_epoch.ipynb #1ed9a77b
+# %% ../../nbs/api/7_engine/11_epoch.ipynb #ab45f368
 Results = Generator[tuple[Task, TaskResult], None, None]
 Attempt = Generator[Any, None, Verdict]
 _KEEPS_A_CONNECTION = not_to_inherit(
@@ -107,7 +107,6 @@ class Epoch:
             self.settings,
             counts=known.counts,
             hidden=self.hidden.names,
-            temporary_files=known.temporary_files,
             version=version,
         )
 

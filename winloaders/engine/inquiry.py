@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['verdict_on_failure', 'patience', 'run_trial', 'Difference', 'Inquiry']
 
-# %% ../../nbs/api/7_engine/13_inquiry.ipynb #d10d07c0
+# %% ../../nbs/api/7_engine/13_inquiry.ipynb #b891bb19
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +32,7 @@ from winloaders.planning.causes import (
     hung,
     keeps_changing,
     lost_on_the_way,
+    writes_a_mapped_file,
 )
 from ..planning.verdicts import Demote, Recheck, Verdict
 from ..snapshot.native import opaque_in
@@ -41,7 +42,7 @@ from ..work.runner import Runner, RunnerHere
 from ..work.seeding import GLOBAL_GENERATORS, preserved
 from ..work.thread_rng import own_generators
 
-# %% ../../nbs/api/7_engine/13_inquiry.ipynb #23ea36e0
+# %% ../../nbs/api/7_engine/13_inquiry.ipynb #a1669ba0
 def verdict_on_failure(epoch: Epoch, traits: Traits, outcome: Any) -> Verdict:
     "A worker gave `outcome` in place of items that the main process can make."
     if isinstance(outcome, Verdict):
@@ -65,8 +66,7 @@ def verdict_on_failure(epoch: Epoch, traits: Traits, outcome: Any) -> Verdict:
         return Demote(keeps_changing(min(epoch.settings.hidden)))
     maps = writable_maps(epoch.graph)
     if maps and "read-only" in outcome.summary:
-        what = f"Making an item writes to {' or '.join(map(epoch.graph.name, maps[:3]))}, which maps a file."
-        return Demote(Cause(ALL_WORKERS, what, "To use workers, return the values, and store them from your loop."))
+        return Demote(writes_a_mapped_file(" or ".join(map(epoch.graph.name, maps[:3]))))
     return Demote(lost_on_the_way(traits, "raised an exception where the main process didn't", str(outcome)))
 
 
@@ -115,7 +115,7 @@ def _other_threads() -> bool:
     "Does the program have more threads than this one and ours?"
     return sum(not thread.name.startswith("winloaders") for thread in threading.enumerate()) > 1
 
-# %% ../../nbs/api/7_engine/13_inquiry.ipynb #70d00f95
+# %% ../../nbs/api/7_engine/13_inquiry.ipynb #8ba67667
 class Inquiry:
     "Finds the reason for `difference`, which workers of `executor` have shown."
 
@@ -159,6 +159,7 @@ class Inquiry:
     def _on_workers(self, trials: list[Trial]) -> list[Passes] | Verdict:
         "Each of `trials` by another worker, on a new snapshot."
         epoch, found = self._epoch, list[Passes]()
+        may_write = epoch.planner.findings.temporary_files
         assert epoch.planner.plan
         while len(found) < len(trials):
             if found and self._executor.traits.outlives_epoch:  # there is only one
@@ -167,7 +168,7 @@ class Inquiry:
             with epoch.supervised(executor, min(len(trials), epoch.planner.plan.num_workers), fresh=True) as supervisor:
                 supervisor.wait_for_all()
                 for slot, trial in zip(range(supervisor.session.size), trials[len(found) :]):
-                    outcome = run_trial(epoch, supervisor, replace(trial, slot=slot))
+                    outcome = run_trial(epoch, supervisor, replace(trial, slot=slot, may_write_files=may_write))
                     if not isinstance(outcome, Passes):
                         return outcome
                     found.append(outcome)
@@ -183,7 +184,9 @@ class Inquiry:
         epoch = self._epoch
         with preserved(GLOBAL_GENERATORS), own_generators():
             here = RunnerHere(epoch.job, epoch.settings, epoch.graph.generators())
-            again = here(Runner.perform, Trial(self._difference.tasks))
+            again = here(
+                Runner.perform, Trial(self._difference.tasks, may_write_files=epoch.planner.findings.temporary_files)
+            )
         return not again.refused and not again.passes[0].differences(evidence.first.passes[0], self._known)
 
     def _advanced(self, reasons: Reasons) -> str:

@@ -26,7 +26,7 @@ from ..work.opens import Opens, Refused, Version
 from ..work.runner import Runner
 from ..work.writes import Write
 
-# %% ../../nbs/api/7_engine/09_requests.ipynb #ccc80b11
+# %% ../../nbs/api/7_engine/09_requests.ipynb #afe47f13
 @dataclass
 class Reply:
     result: TaskResult
@@ -58,6 +58,7 @@ class Order:
     sample: int | None = None
     travels: bool = True  # the result comes back from another process
     turn: int | None = None  # sends a batch to the same persistent worker in each epoch, which may have it in its cache
+    may_write_files: bool = True
 
     @property
     def tasks(self) -> list[Task]:
@@ -82,7 +83,7 @@ class Order:
             runner.look.expect(runner.job.rows(self.task.indices))
         breakpoints, runner.printed = passed.count, False
         result = TaskResult([], collated=False)
-        opens = Opens(settings.notes_reads, refuses=settings.strict and not settings.temporary_files)
+        opens = Opens(settings.notes_reads, refuses=not self.may_write_files)
         with opens, suppress(Refused):
             result = runner.make(self.task, record)
         if settings.strict and self.travels:
@@ -93,7 +94,7 @@ class Order:
         for_main = passed.count > breakpoints or runner.printed or opens.refused
         return Reply(result, writes, sample, before_trip, reopened, for_main, opens.read, opens.wrote())
 
-# %% ../../nbs/api/7_engine/09_requests.ipynb #fd0fa0e3
+# %% ../../nbs/api/7_engine/09_requests.ipynb #e5a87298
 @dataclass
 class Passes:
     "Passes over the same tasks, with the writes that each item made."
@@ -137,6 +138,8 @@ class Trial:
 
     tasks: Sequence[Task]
     backwards: Sequence[bool] = (False,)
+    watched: bool = True  # it also gives what each item wrote
+    may_write_files: bool = False  # as they are known to be temporary
     slot: int = 0  # of the worker; trials that are compared must not differ by who made them
 
     def is_quiet(self, position: int) -> bool:
@@ -144,11 +147,14 @@ class Trial:
 
     def perform(self, runner: Runner) -> Passes:
         found = Passes()
+        writes_of: Any = partial(_items_writes, runner) if self.watched else lambda indices: []
+        indices = [index for task in self.tasks for index in task.indices]
         if runner.look:
-            runner.look.expect(runner.job.rows([index for task in self.tasks for index in task.indices]))
-        with Opens(refuses=not runner.settings.temporary_files) as opens, suppress(Refused):
+            runner.look.expect(runner.job.rows(indices))
+        with Opens(refuses=not self.may_write_files) as opens, suppress(Refused):
             for backwards in self.backwards:
                 found.passes.append(Fingerprints())
                 for task in self.tasks[::-1] if backwards else self.tasks:
-                    runner.make(task, Recorder(found, task, partial(_items_writes, runner)), backwards)
+                    runner.make(task, Recorder(found, task, writes_of), backwards)
+        _items_writes(runner, indices)  # or the next request would report them
         return Passes(refused=True) if opens.refused else found

@@ -31,7 +31,7 @@ from ..planning.limits import BATCHES_FOR_A_RECHECK, MOST_RESTARTS, RECHECKS
 from ..planning.verdicts import Accept, Demote, Recheck, Verdict
 from ..system.machine import Machine
 
-# %% ../../nbs/api/7_engine/16_scheduler.ipynb #14d33696
+# %% ../../nbs/api/7_engine/16_scheduler.ipynb #587ee469
 def _main_goes_on(epoch: Epoch, supervisor: Supervisor, thorough: bool) -> bool:
     "Should the main process make the next task? It does so for the first batch of all, and while workers import."
     if not epoch.may_make_batches:
@@ -71,7 +71,6 @@ def _on_snapshot(epoch: Epoch, supervisor: Supervisor, check: Check, stream: Str
 
     if outdated := changes.anywhere():  # items may write to other rows than their own
         return outdated
-    check.outdates_snapshot |= planner.findings.temporary_files != epoch.settings.temporary_files
     verdict = check.verify()
     if not isinstance(verdict, Accept):
         return verdict

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Outcomes', 'Sampling', 'Inspector', 'Stream']
 
-# %% ../../nbs/api/7_engine/15_stream.ipynb #66a7dc9f
+# %% ../../nbs/api/7_engine/15_stream.ipynb #915b035a
 import math
 import random
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from .check import Check
@@ -135,7 +135,7 @@ class Inspector:
             return None
         return Difference([task], main, seen, late=late)
 
-# %% ../../nbs/api/7_engine/15_stream.ipynb #622b716f
+# %% ../../nbs/api/7_engine/15_stream.ipynb #01d6752d
 class Stream:
     "Keeps the workers of `supervisor` a few tasks ahead."
 
@@ -182,16 +182,18 @@ class Stream:
             yield self._queue.pop(), reply.result
         return Accept()
 
-    def shared_write(self) -> str:
-        "The name of an object of the user's that a worker has changed while it shared it. That can't be taken back."
-        writes = self._inspector.reported
+    def shared_write(self, others: Sequence[Write]) -> str:
+        "The name of an object of the user's that has changed while workers shared it, by their word or by `others`."
+        writes = self._epoch.unexplained([*self._inspector.reported, *others]) if self._sampling else []
         return next((write.name for write in writes if self._executor.shares(write.holder) and not write.grew), "")
 
     def _order(self, task: Task) -> Order:
         assert self._sampling
         traits = self._executor.traits
         turn = task.number if traits.outlives_epoch and self._epoch.settings.version and task.collate else None
-        return Order(task, self._sampling.pick(task), traits.results_travel, turn)
+        planner = self._epoch.planner
+        may_write_files = planner.findings.temporary_files or not planner.replaces_zero
+        return Order(task, self._sampling.pick(task), traits.results_travel, turn, may_write_files)
 
     def _share_out_in_step(self, tasks: list[Task], workers: int) -> None:
         "No later batch is known, so all workers make this one. The main process collates it."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Watch']
 
-# %% ../../nbs/api/7_engine/10_watching.ipynb #3f21af05
+# %% ../../nbs/api/7_engine/10_watching.ipynb #b26a5fc3
 import io
 import logging
 import weakref
@@ -16,8 +16,9 @@ from typing import Any
 from ..analysis.graph import ObjectGraph
 from ..analysis.hiding import Hidden
 from ..analysis.look import Look
+from ..analysis.rules import writable_maps
 from .planner import Planner
-from ..planning.causes import Cause, depends_on_order, zero_stays
+from ..planning.causes import Cause, depends_on_order, writes_a_mapped_file, zero_stays
 from ..planning.limits import LOOK_SECONDS, LOOK_SHARE
 from ..work.job import Job
 from ..work.opens import Opens
@@ -36,13 +37,14 @@ def _positions(files: Sequence[Any]) -> list[int | None]:
                 positions.append(file.tell())
     return positions
 
-# %% ../../nbs/api/7_engine/10_watching.ipynb #5400be3a
+# %% ../../nbs/api/7_engine/10_watching.ipynb #cba77efc
 class Watch:
     "Follows the main process's `job` from the moment of a snapshot."
 
     def __init__(self, planner: Planner, job: Job, graph: ObjectGraph, hidden: Hidden, version: str = "") -> None:
         self._planner = weakref.proxy(planner)  # which may keep this watch
         self._job, self._files = job, graph.of(io.IOBase)
+        self._maps = {id(array): graph.name(array) for array in writable_maps(graph)}
         self._strict = planner.replaces_zero
         seconds = LOOK_SECONDS
         if planner.cost and planner.plan and planner.plan.num_workers:
@@ -85,6 +87,8 @@ class Watch:
         # A set-up at the first item has now been done for real. Whether an attribute is a draw, the check finds out.
         if self._strict and not (write.fills or write.on_transform):
             return zero_stays(write.name)
+        if write.holder in self._maps:
+            return writes_a_mapped_file(self._maps[write.holder])
         # The same seed may repeat the same write, so no comparison would show what it does to the next epoch.
         return depends_on_order([write.name]) if write.stored else None
 

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['TRAITS', 'PROCESSES', 'SHARING', 'INHERITING', 'UNPICKLING', 'ALL_WORKERS', 'RUNS_A_LOADER', 'Traits', 'Cause',
-           'RuledOut', 'not_to_inherit', 'lost_on_the_way', 'depends_on_order', 'keeps_changing', 'zero_stays',
-           'may_have_advanced', 'no_room', 'hung']
+           'RuledOut', 'not_to_inherit', 'lost_on_the_way', 'depends_on_order', 'writes_a_mapped_file',
+           'keeps_changing', 'zero_stays', 'may_have_advanced', 'no_room', 'hung']
 
 # %% ../../nbs/api/2_planning/2_causes.ipynb #6c3aebe8
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ class RuledOut(Exception):
         super().__init__(str(cause))
         self.cause = cause
 
-# %% ../../nbs/api/2_planning/2_causes.ipynb #72e9581c
+# %% ../../nbs/api/2_planning/2_causes.ipynb #f12bbebf
 def not_to_inherit(what: str) -> Cause:
     "The cause for state that forked workers would share or lack."
     return Cause(INHERITING, what, "Use strategy='auto' or 'spawn'.", expected=True)
@@ -84,6 +84,11 @@ def depends_on_order(names: list[str], detail: str = "") -> Cause:
         what = f"Making an item writes to {', '.join(names[:6])}, so each can depend on the items before it."
     fix = "To use workers, make each item from its index alone, and work on copies of the data."
     return Cause(ALL_WORKERS, what, fix, detail=detail)
+
+
+def writes_a_mapped_file(name: str) -> Cause:
+    what = f"Making an item writes to {name}, which maps a file."
+    return Cause(ALL_WORKERS, what, "To use workers, return the values, and store them from your loop.")
 
 
 def keeps_changing(name: str) -> Cause:

@@ -44,7 +44,7 @@ class Demote:
 
 Verdict = Accept | Recheck | Demote
 
-# %% ../../nbs/api/2_planning/5_verdicts.ipynb #1f31fcff
+# %% ../../nbs/api/2_planning/5_verdicts.ipynb #6987e5ed
 @dataclass(frozen=True)
 class Findings:
     "What is known of a pipeline."
@@ -59,8 +59,8 @@ class Findings:
     hidden: frozenset[str] = frozenset()
     redrawn: frozenset[str] = frozenset()  # the attributes of transforms that items overwrite
     writes_files: bool = False  # so each item is made once
-    temporary_files: bool = False
-    fills_a_cache: bool = False
+    temporary_files: bool = False  # items open files to write, and leave nothing
+    fills_a_cache: bool = False  # which persistent workers are to keep
     sampler_writes: bool = False  # to the pipeline, so it is asked in step
 
     def after(self, strategy: str, verdict: Verdict) -> "Findings":

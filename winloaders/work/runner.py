@@ -27,7 +27,7 @@ from .job import SKIPPED, Job, Task, TaskResult
 from .seeding import MOST_GENERATORS, Seeder, default_generators, on_one_torch_thread, preserved
 from .thread_rng import own_generators
 
-# %% ../../nbs/api/3_work/7_runner.ipynb #23eaeb25
+# %% ../../nbs/api/3_work/7_runner.ipynb #9cf71837
 @dataclass(frozen=True)
 class EpochSettings:
     "What the items of an epoch depend on, beside the job."
@@ -39,7 +39,6 @@ class EpochSettings:
     hidden: frozenset[str] = frozenset()  # and of the variables that only the loop uses
     strict: bool = False  # the workers stand in for `num_workers=0`, so the program may rely on whatever items do
     notes_reads: bool = False  # a reply names the files that were read
-    temporary_files: bool = False  # items open files to write, and leave nothing
     version: str = ""  # under which workers may keep the job for the next epoch
     times: tuple[float, float] = field(default_factory=lambda: (times.run, times.epoch))  # for the store
 
