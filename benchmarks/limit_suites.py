@@ -1,4 +1,4 @@
-"""The two ends: jobs too small for workers, and the most that the main process can take from them."""
+"""The limits: jobs too small for workers, the most that the main process can take, and batches that can't overlap."""
 
 import time
 from argparse import Namespace
@@ -11,7 +11,7 @@ import workloads
 from fastai.data.core import TfmdDL
 from measure import Tables, epochs, interleaved, seconds
 
-from winloaders import WinDataLoaders
+from winloaders import WinDataLoaders, WinTorchDL
 
 
 def small(given: Namespace, source: workloads.Source) -> Tables:
@@ -49,3 +49,31 @@ def ceiling(given: Namespace, source: workloads.Source) -> Tables:
         speeds, cpu = epochs(loaders, given.repeats)
         yield f"items that only sleep, {dtype}, items/s", speeds
         yield f"items that only sleep, {dtype}, ms of the main process's CPU a batch", cpu
+
+
+def _slow_read(index: int) -> tuple[int]:
+    time.sleep(0.01)
+    return (index,)
+
+
+class _Yielding:
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def __iter__(self) -> Any:
+        yield from range(self.length)
+
+
+def in_step(given: Namespace, source: workloads.Source) -> Tables:
+    """A sampler that yields as it goes, so that each batch is split among the workers that we choose."""
+    dataset = workloads.Computed(_slow_read, length := source.count(960, least=64))
+    stock = torch.utils.data.DataLoader(dataset, 16, sampler=_Yielding(length))
+    ours = {strategy: WinTorchDL.from_dl(stock, strategy=strategy) for strategy in ("auto", "spawn")}
+    for loader in ours.values():
+        list(loader)  # which shows that items wait, and so adds workers
+        loader.start_workers()
+    named = {f"{strategy}, {loader.plan.num_workers} workers": loader for strategy, loader in ours.items()}
+    yield (
+        "a sampler in step, items that sleep 10 ms, items/s",
+        epochs({"stock serial": stock, **named}, given.repeats)[0],
+    )

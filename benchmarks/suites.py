@@ -26,7 +26,7 @@ from fastai.tabular.all import Categorify, TabularDataLoaders
 from fastai.vision.all import Learner, aug_transforms, resnet18
 from image_suites import awkward, filling, folders, images, quality, validation
 from keeping_suites import checkpoints, hits
-from limit_suites import ceiling, small
+from limit_suites import ceiling, in_step, small
 from measure import Tables, first_batch_wait, interleaved, items_per_second, seconds, summary
 from torch import nn
 
@@ -288,7 +288,7 @@ ALL = {
     suite.__name__: suite
     for suite in (
         *(steady, images, validation, folders, awkward, filling, quality),
-        *(small, ceiling),
+        *(small, ceiling, in_step),
         *(hits, checkpoints),
         *(waits, fit, tables, scale, memory, naming, records, overhead, imports, gpu),
     )

@@ -17,6 +17,7 @@ TITLES = {
     "quality": "accuracy over three seeds",
     "small": "short texts",
     "ceiling": "only sleep",
+    "in_step": "a sampler in step",
     "hits": "ms for a hit",
     "checkpoints": "ResumeCallback with",
     "waits": "first batch of a later epoch",

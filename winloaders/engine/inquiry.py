@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['verdict_on_failure', 'patience', 'run_trial', 'Difference', 'Inquiry']
 
-# %% ../../nbs/api/7_engine/13_inquiry.ipynb #b891bb19
+# %% ../../nbs/api/7_engine/13_inquiry.ipynb #f5c47715
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +24,6 @@ from ..executors.recovery import Crashed
 from ..executors.supervisor import Stalled, Supervisor
 from ..planning import limits
 from winloaders.planning.causes import (
-    ALL_WORKERS,
     PROCESSES,
     Cause,
     Traits,

@@ -75,11 +75,9 @@ def set_state(generator: Any, state: Any) -> None:
     else:
         getattr(generator, "bit_generator", generator).state = state
 
-# %% ../../nbs/api/3_work/2_seeding.ipynb #0a2af769
+# %% ../../nbs/api/3_work/2_seeding.ipynb #ce051f69
 def _saved(generator: Any) -> Callable[[], object]:
     "A function that puts `generator` back where it is now."
-    if isinstance(generator, np.random.RandomState):  # its state needn't be made comparable
-        return partial(generator.set_state, generator.get_state(legacy=False))
     if isinstance(generator, torch.Generator):
         return partial(generator.set_state, generator.get_state())
     return partial(set_state, generator, get_state(generator))
