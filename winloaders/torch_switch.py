@@ -21,7 +21,7 @@ from .patching import Switch
 from .planning.plan import WorkerPlan
 from .torch_loader import has_own_iterator, torch_planner
 
-# %% ../nbs/api/16_torch_switch.ipynb #dca9cc25
+# %% ../nbs/api/16_torch_switch.ipynb #8f6f1ddf
 def _why_zero(switch: Switch, loader: DataLoader[Any]) -> str:
     "Why a program's `num_workers=0` must stay, if it must."
     if switch.counts == "keep":
@@ -42,7 +42,7 @@ def _new_planner(switch: Switch, loader: DataLoader[Any]) -> Planner:
         given["num_workers"] = count
     planner = torch_planner(loader, given, switch.family)
     planner.replaces_zero, planner.why_zero = not count, why_zero
-    planner.keeps_count = bool(count)
+    planner.had_workers = bool(count)
     return planner
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Load', 'order_sources', 'on_engine', 'as_stock', 'recorded']
 
-# %% ../../nbs/api/8_adapters/18_fastai_epoch.ipynb #d0959b22
+# %% ../../nbs/api/8_adapters/18_fastai_epoch.ipynb #455731e5
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -13,10 +13,12 @@ from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
 
+import torch
 from fastcore.basics import chunked
 from fastcore.xtras import ReindexCollection
 
 from .fastai_job import LoaderJob
+from ..analysis.digest import digest
 from ..engine import loading
 from ..engine.pinning import pinner
 from ..engine.planner import Planner
@@ -26,7 +28,7 @@ from ..engine.tasks import Cursor
 from ..engine.tracking import Tracker, catch_up
 from ..work.seeding import epoch_seed
 
-# %% ../../nbs/api/8_adapters/18_fastai_epoch.ipynb #fc4e49bf
+# %% ../../nbs/api/8_adapters/18_fastai_epoch.ipynb #92f7826c
 Load = Callable[[Iterator[Any], Cursor], Iterable[Any]]  # from indices to batches; it moves the cursor's position
 
 
@@ -45,6 +47,9 @@ def on_engine(
     with suppress(TypeError):  # as fastai does, for subclasses that use it
         loader.it = iter(loader.dataset)
     seed = epoch_seed(hash(loader.rng.getstate()[1]))  # drawing from `rng` would change the order
+    if planner.had_workers:  # which seed all the global generators from torch's
+        seeds, seed = seeds or EpochSeeds(), epoch_seed(digest(torch.get_rng_state()))
+        seeds.follows_globals = False
     return loading.load(
         planner, job, chunked(samples, loader.bs or 1), seed, workers, cursor, pinner(loader.pin_memory), seeds
     )

@@ -38,7 +38,7 @@ from ..engine.tasks import Cursor, TaskQueue
 from ..work.job import Raised
 from ..work.seeding import epoch_seed, preserved
 
-# %% ../../nbs/api/8_adapters/10_torch_epoch.ipynb #63d7a434
+# %% ../../nbs/api/8_adapters/10_torch_epoch.ipynb #dd62ab5d
 def _samplers_of(loader: DataLoader[Any]) -> list[Any]:
     samplers = [loader._index_sampler]
     for sampler in islice(samplers, 16):
@@ -70,7 +70,7 @@ class _Sampled(Iterator[Any]):
     def __init__(self, loader: DataLoader[Any], planner: Planner) -> None:
         self._iterator, self._waiting, self._drawn = iter(loader._index_sampler), deque[Any](), 0
         self.lead = 0  # the batches that torch's workers would have been given beyond those handed out
-        if planner.keeps_count:
+        if planner.had_workers:
             with suppress(TypeError, NotImplementedError):  # it has no length
                 self._length = len(loader._index_sampler)
                 self.lead = loader.num_workers * (loader.prefetch_factor or 2)
@@ -113,7 +113,7 @@ class TorchBatches(LoaderIterator):
         new_workers = not planner.order.persistent_epochs
         setup = Setup(_base_seed(loader, planner), shared_seed)
         record.return_to_present()
-        if planner.keeps_count and new_workers:  # torch makes the sampler's iterator twice for those
+        if planner.had_workers and new_workers:  # torch makes the sampler's iterator twice for those
             sampled.start_again(loader)
         if not record.saved and not planner.chooses and planner.options.num_workers:
             record.rewind(sources)
@@ -150,7 +150,7 @@ def _shared_seed(loader: DataLoader[Any]) -> int:
     group = torch.distributed.new_group(backend="gloo") if distributed else None
     return dataloader._share_dist_seed(loader.generator, group)
 
-# %% ../../nbs/api/8_adapters/10_torch_epoch.ipynb #2efb374b
+# %% ../../nbs/api/8_adapters/10_torch_epoch.ipynb #fd7d4e02
 def _epoch(
     loader: DataLoader[Any], planner: Planner, record: EpochRecord, drawn: _Sampled, setup: Setup
 ) -> Iterator[Any]:
@@ -161,7 +161,7 @@ def _epoch(
     position, first = _pass_over(job, record, order_sources(loader, planner), sampled, ahead)
     turns = Turns(setup, record.start, stream=getattr(job, "stream", False))
     # torch's workers seed the global generators from the loader's seed, and a loader's own generator is meant for that.
-    record.seeds.follows_globals = planner.replaces_zero or not (planner.keeps_count or loader.generator)
+    record.seeds.follows_globals = planner.replaces_zero or not (planner.had_workers or loader.generator)
     cursor = Cursor(record.start.batches, position)
     batches = _batches(loader, planner, job, chain(first, sampled), cursor, turns, record.seeds, drawn.lead or math.inf)
 

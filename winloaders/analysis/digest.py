@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Contents', 'mapping_rules', 'type_name', 'contents', 'raw_bytes', 'Digest', 'digest', 'outline']
 
-# %% ../../nbs/api/4_analysis/03_digest.ipynb #7353e95c
+# %% ../../nbs/api/4_analysis/03_digest.ipynb #767a242e
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,6 +20,7 @@ import torch
 from xxhash import xxh3_128
 
 from .objects import ATOMS, attributes_of, may_drop_attributes, variables_of
+from .tensors import values_of
 from .user_code import cached_by_type, is_users
 
 # %% ../../nbs/api/4_analysis/03_digest.ipynb #c52f39f1
@@ -72,7 +73,7 @@ def raw_bytes(array: np.ndarray) -> Any:
     "The bytes of `array`, without a copy if it is contiguous."
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data if array.nbytes else b""
 
-# %% ../../nbs/api/4_analysis/03_digest.ipynb #d6f529e3
+# %% ../../nbs/api/4_analysis/03_digest.ipynb #d9bc9d0c
 def _array_contents(array: np.ndarray, name: bytes, whole: bool) -> Contents:
     own, inside = [name, f"{array.dtype}{array.shape}".encode()], []
     if array.dtype.hasobject or array.dtype.names:  # padding between fields isn't data
@@ -89,13 +90,11 @@ def _tensor_values(tensor: torch.Tensor, whole: bool) -> Any:
         layout = f"{tensor.dtype} {tuple(tensor.shape)} {tensor.device} {tensor.is_leaf}"
         if tensor.is_meta or not (whole or tensor.numel() <= _SMALL):
             return layout
-        # Most are numbers that numpy knows, and this is quicker. `numpy()` would make the tensor unresizable for good.
-        with suppress(TypeError, RuntimeError, BufferError):
-            if tensor.is_cpu and not tensor.is_neg():
-                return layout, np.ascontiguousarray(np.from_dlpack(tensor)).reshape(-1).view(np.uint8)
+        with suppress(TypeError, RuntimeError):  # most lie plainly in memory, and this is quicker
+            return layout, np.ascontiguousarray(values_of(tensor)).reshape(-1).view(np.uint8)
         values = (tensor.dequantize() if tensor.is_quantized else tensor).detach().cpu().to_dense()
         flat = values.resolve_conj().resolve_neg().contiguous().as_strided([values.numel()], [1])
-        return layout, np.from_dlpack(flat.view(torch.uint8))
+        return layout, flat.view(torch.uint8).clone().numpy()
 
 
 def _entries(mapping: Any) -> Iterable[Any]:

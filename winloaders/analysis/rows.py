@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNCHANGED', 'GREW', 'OVERWRITTEN', 'Rows', 'ArrayRows', 'ContainerRows']
 
-# %% ../../nbs/api/4_analysis/17_rows.ipynb #964366e1
+# %% ../../nbs/api/4_analysis/17_rows.ipynb #af071ad9
 import gc
 import math
 import types
@@ -24,6 +24,7 @@ from .digest import raw_bytes
 from .handles import mapped_root
 from .objects import variables_of
 from .places import length_of
+from .tensors import values_of
 from .user_code import cached_by_type, is_users
 from ..planning.limits import MOST_MAPPED_BYTES
 
@@ -74,7 +75,7 @@ class Rows:
     def _read(self, block: int) -> Any:
         raise NotImplementedError
 
-# %% ../../nbs/api/4_analysis/17_rows.ipynb #bda9a3fd
+# %% ../../nbs/api/4_analysis/17_rows.ipynb #f31ea4de
 _NO_ROWS = np.empty(0)
 
 
@@ -92,13 +93,13 @@ def _marks_of(tensor: Any) -> tuple[Any, ...]:
         return (version,)
 
 
-def _values_of(holder: Any) -> np.ndarray:
+def _to_hash(holder: Any) -> np.ndarray:
     "The values to hash. There are none where nothing can write to them, or where reading them would cost too much."
     if issubclass(type(holder), torch.Tensor):
-        with torch._C.DisableTorchFunctionSubclass(), suppress(RuntimeError, BufferError, TypeError):
+        with torch._C.DisableTorchFunctionSubclass(), suppress(RuntimeError, TypeError):
             # One in shared memory is there to be changed from elsewhere.
             if holder.is_cpu and not holder.is_shared() and holder.nbytes <= holder.untyped_storage().nbytes():
-                return np.atleast_1d(np.from_dlpack(holder.detach()))  # `numpy()` would make it unresizable
+                return np.atleast_1d(values_of(holder))
         return _NO_ROWS
     array = root = holder
     while isinstance(root.base, np.ndarray):
@@ -120,7 +121,7 @@ class ArrayRows(Rows):
 
     def _begin(self) -> None:
         self._marks = _marks_of(self.holder) if self._is_tensor else ()
-        values = _values_of(self.holder)
+        values = _to_hash(self.holder)
         self._values = values.T if self._transposed else values
         row_seconds = max(1, self._values[:1].nbytes) * _BYTE_SECONDS
         self.step = max(1, min(len(self), int(_BLOCK_SECONDS / row_seconds)))

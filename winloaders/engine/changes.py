@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Changes']
 
-# %% ../../nbs/api/7_engine/15_the_changes.ipynb #2c48ada6
+# %% ../../nbs/api/7_engine/15_the_changes.ipynb #b66e7170
+from collections.abc import Callable
 from contextlib import closing
 
 from .epoch import Epoch
@@ -17,7 +18,7 @@ from ..planning.limits import MOST_RESTARTS
 from ..planning.verdicts import Demote, Recheck, Verdict
 from ..work.writes import Write
 
-# %% ../../nbs/api/7_engine/15_the_changes.ipynb #56a898bd
+# %% ../../nbs/api/7_engine/15_the_changes.ipynb #8f8034df
 class Changes:
     """Ends work on a snapshot when the main process's job has changed. One serves for all of an epoch's snapshots.
 
@@ -26,12 +27,14 @@ class Changes:
     def __init__(self, epoch: Epoch) -> None:
         self._epoch, self._planner, self._queue = epoch, epoch.planner, epoch.queue
         self._count = 0
+        self._others: set[Write] = set()  # those that were seen while the sampler wasn't running
 
     def begin(self, executor: Executor) -> None:
         assert self._epoch.watch
         self._executor, self._watch = executor, self._epoch.watch
         self._batch = self._first_batch = self._queue.cursor.number  # the next, as of the latest look
         self._task = -1  # the number of the batch whose rows that compared
+        self._pending: list[Write] = []  # found beside the sampler's, and not yet acted on
         self._while_shared = ""  # the name of what changed while threads were at work on it
         if self._epoch.sampler_may_write:
             self._queue.watch = self._of_sampler
@@ -69,11 +72,19 @@ class Changes:
         indices = [index for task in coming for index in task.indices]
         return self._after(self._watch.of_program(indices, everything=after_first_step))
 
-    def _of_sampler(self) -> list[Write]:
-        return [write for write in self._watch.of_program() if not write.grew]
+    def _of_sampler(self, draw: Callable[[], None]) -> list[Write]:
+        "What changes between the sampler's calls too is another thread's doing."
+        self._pending += self._watch.of_program()
+        self._others.update(self._pending)
+        draw()
+        writes = self._watch.of_program()
+        self._pending += [write for write in writes if write in self._others]
+        return [write for write in writes if write not in self._others]
 
     def _after(self, writes: list[Write]) -> Verdict | None:
         "The verdict on the program's `writes`."
+        writes, self._pending = [*self._pending, *writes], []
+        self._others.update(writes)
         shared = [write for write in writes if self._executor.shares(write.holder)]
         threads_own = [write for write in shared if write.librarys or not self._epoch.unexplained([write])]
         writes = [write for write in writes if write not in threads_own]

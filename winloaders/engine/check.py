@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sample', 'Check', 'settle']
 
-# %% ../../nbs/api/7_engine/14_check.ipynb #49e5de8e
+# %% ../../nbs/api/7_engine/14_check.ipynb #6c5d8319
 import time
 from contextlib import nullcontext
 from dataclasses import replace
@@ -21,7 +21,7 @@ from .requests import Order, Passes, Recorder, Reply, Trial
 from ..executors.pool import Executor
 from ..executors.processes import renew_spawned
 from ..executors.supervisor import Supervisor
-from ..planning.causes import RuledOut, depends_on_order, zero_stays
+from ..planning.causes import INHERITING, RuledOut, depends_on_order, zero_stays
 from ..planning.limits import SAMPLE_SECONDS
 from ..planning.plan import Cost
 from ..planning.verdicts import Accept, Demote, Recheck, Verdict
@@ -72,7 +72,7 @@ class Sample:
         self.tasks.append(self._queue.peek(waiting + 1)[-1])
         return True
 
-# %% ../../nbs/api/7_engine/14_check.ipynb #576c5b96
+# %% ../../nbs/api/7_engine/14_check.ipynb #72fd8939
 class Check:
     "Compares the workers of `supervisor` with the main process, on the next items of `epoch`."
 
@@ -120,7 +120,8 @@ class Check:
         if self.made_once and epoch.workers_go_first:  # the main process may make none of them
             return Accept()
         verdict = self._run_trial() if self._goes_first else Accept()
-        if self._goes_first and not isinstance(verdict, Accept):
+        # If the worker raised, the main process goes on, since the error may be the user's to see. Not after a stall.
+        if isinstance(verdict, Recheck) or (isinstance(verdict, Demote) and verdict.cause.rules_out == INHERITING):
             return verdict
         item_seconds, wall, cpu, idle = [], 0.0, 0.0, 0.0
         while sample.made < len(sample.tasks) or (self.thorough and not self._goes_first and sample.extend()):

@@ -41,7 +41,7 @@ from ..work.runner import Runner, RunnerHere
 from ..work.seeding import GLOBAL_GENERATORS, preserved
 from ..work.thread_rng import own_generators
 
-# %% ../../nbs/api/7_engine/13_inquiry.ipynb #a1669ba0
+# %% ../../nbs/api/7_engine/13_inquiry.ipynb #5f5acc9f
 def verdict_on_failure(epoch: Epoch, traits: Traits, outcome: Any) -> Verdict:
     "A worker gave `outcome` in place of items that the main process can make."
     if isinstance(outcome, Verdict):
@@ -86,9 +86,10 @@ def run_trial(epoch: Epoch, supervisor: Supervisor, trial: Trial, made_here: boo
             supervisor.ask(trial)
             outcome = supervisor.outcome(trial, limit, per_item=True)
     except Stalled as stalled:
-        if timeout and not traits.inherits_native_state:
+        if limit == timeout and not (made_here and traits.inherits_native_state):
             raise
-        return Demote(hung(traits, "in the check", str(stalled)))
+        # If nobody has made the item yet, it may only be slow.
+        return Demote(replace(hung(traits, "in the check", str(stalled)), quiet=not made_here))
     except Crashed as crashed:
         if not made_here:  # the item may crash the main process too
             raise

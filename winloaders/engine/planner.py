@@ -169,7 +169,7 @@ class _Memory:
         if shape != self.pipeline.shape:
             self.pipeline, self.findings, self.cost = Pipeline(shape), Findings(), None
 
-# %% ../../nbs/api/7_engine/07_planner.ipynb #90ee1f2c
+# %% ../../nbs/api/7_engine/07_planner.ipynb #1cc73f22
 class Planner(_Memory):
     "Chooses a loader's strategy for each epoch. It holds no reference to the loader."
 
@@ -184,7 +184,7 @@ class Planner(_Memory):
         self.bookmark, self.usage, self.skips = Bookmark(), Usage(), Skips(options.skip_errors)
         self.session: Callable[[], Session | None] = lambda: None  # the latest, by a weak reference
         self.why_zero = ""  # why a program's `num_workers=0` stays, in which case the loader's own code loads
-        self.keeps_count = False  # a stock loader of the program's has a count, so torch's workers are the reference
+        self.had_workers = False  # under `python` this stock loader has torch's workers, so those are the reference
         self.order = OrderState()
         self.bulk: list[Plain] = []  # that the latest graph found
         self._counts = _Counts(options)

@@ -31,7 +31,7 @@ from ..planning.limits import BATCHES_FOR_A_RECHECK, MOST_RESTARTS, RECHECKS
 from ..planning.verdicts import Accept, Demote, Recheck, Verdict
 from ..system.machine import Machine
 
-# %% ../../nbs/api/7_engine/16_scheduler.ipynb #587ee469
+# %% ../../nbs/api/7_engine/16_scheduler.ipynb #48c878df
 def _main_goes_on(epoch: Epoch, supervisor: Supervisor, thorough: bool) -> bool:
     "Should the main process make the next task? It does so for the first batch of all, and while workers import."
     if not epoch.may_make_batches:
@@ -75,8 +75,9 @@ def _on_snapshot(epoch: Epoch, supervisor: Supervisor, check: Check, stream: Str
     if not isinstance(verdict, Accept):
         return verdict
     planner.learn(verdict)
-    if epoch.unexplained(writes) or check.outdates_snapshot:  # the snapshot is from before that
-        return Recheck()
+    unexplained = frozenset(write.name for write in epoch.unexplained(writes))
+    if unexplained or check.outdates_snapshot:  # the snapshot is from before that
+        return Recheck(suspects=frozenset() if check.thorough else unexplained)
     if not check.made_once:
         supervisor.session.probe_with(check.probe)
     if check.thorough and planner.plan:  # which may now have more workers
@@ -113,7 +114,7 @@ class _Meter:
             seconds = self.seconds / self._items * epoch.queue.batch_size
             planner.cost = replace(planner.cost, seconds=seconds, batches=epoch.length)
 
-# %% ../../nbs/api/7_engine/16_scheduler.ipynb #3a571c16
+# %% ../../nbs/api/7_engine/16_scheduler.ipynb #d133b108
 class Scheduler:
     "Delivers one epoch."
 
@@ -122,7 +123,7 @@ class Scheduler:
         self._meter = _Meter(epoch)
         self._changes = Changes(epoch)
         self._restarts = 0  # for differences that a new snapshot has ended
-        self._rechecks = 0  # for workers' rare writes
+        self._rechecks = 0  # for items' rare writes
 
     @closed_at_exit
     def batches(self, workers: bool) -> Generator[Any, None, None]:
@@ -212,7 +213,7 @@ class Scheduler:
         return self._unless_too_often(verdict)
 
     def _unless_too_often(self, verdict: Verdict) -> Verdict:
-        "A worker's rare write costs a thorough check and a new snapshot each time."
+        "A write that isn't known to be harmless costs a new snapshot each time."
         if not (isinstance(verdict, Recheck) and verdict.suspects):
             return verdict
         self._rechecks += 1

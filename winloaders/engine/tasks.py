@@ -30,7 +30,7 @@ class Cursor:
     number: int = 0
     position: int = 0  # of its first item
 
-# %% ../../nbs/api/7_engine/08_tasks.ipynb #72928fda
+# %% ../../nbs/api/7_engine/08_tasks.ipynb #98bf05e5
 class TaskQueue:
     "Turns groups of indices into tasks, looking no further ahead than it is asked to."
 
@@ -44,7 +44,7 @@ class TaskQueue:
         self.batch_size = 1  # the most items in a group so far
         self.exhausted = False  # the last task has been seen
         self.lead = math.inf  # the batches beyond the next that the sampler may be asked for. In step, that is 0
-        self.watch: Callable[[], list[Write]] | None = None  # tells what the sampler has written as it ran ahead
+        self.watch: Callable[[Any], list[Write]] | None = None  # runs a draw ahead, and tells what that wrote
         self.written: Write | None = None  # by the sampler, meanwhile
         self.last_unaffected = -1  # the number of the last batch that it gave before that
 
@@ -119,10 +119,10 @@ class TaskQueue:
         self._tasks = deque(replace(task, collate=False) if task.collate else task for task in self._tasks)
 
     def _extend(self) -> None:
-        last = self._tasks[-1].number if self._tasks else None
-        self._draw()
-        # A write for the very next batch is like one of the loop's, and is found with those.
-        if self.watch and last is not None and (writes := self.watch()):
+        if not (self.watch and self._tasks):  # a write for the very next batch is found like one of the loop's
+            return self._draw()
+        last = self._tasks[-1].number
+        if writes := self.watch(self._draw):
             self.written, self.last_unaffected = writes[0], last
 
     def _draw(self) -> None:

@@ -37,7 +37,7 @@ def _positions(files: Sequence[Any]) -> list[int | None]:
                 positions.append(file.tell())
     return positions
 
-# %% ../../nbs/api/7_engine/10_watching.ipynb #cba77efc
+# %% ../../nbs/api/7_engine/10_watching.ipynb #1c6b24d8
 class Watch:
     "Follows the main process's `job` from the moment of a snapshot."
 
@@ -95,14 +95,13 @@ class Watch:
     def of_program(self, indices: Sequence[Any] = (), everything: bool = False) -> list[Write]:
         "What the loop, the sampler or another thread has written. The items at `indices` come next."
         writes = self._look.writes(self._job.rows(indices), moves_on=True, everything=everything)
-        return [write for write in writes if not self._is_like_an_items(write)]
+        return [write for write in writes if not self._is_a_draw(write)]
 
-    def _is_like_an_items(self, write: Write) -> bool:
-        "Another loader may be making items of the same dataset."
+    def _is_a_draw(self, write: Write) -> bool:
+        "Another loader may be making items with the same transforms."
         findings = self._planner.findings
-        if write.on_transform:
-            return write.name in findings.redrawn
-        return write.grew and any(name == write.name for _, name in findings.harmless)
+        harmless = write.librarys or any(name == write.name for _, name in findings.harmless)
+        return harmless and write.name in findings.redrawn
 
     def still_holds_for(self, job: Job) -> bool:
         "Is `job`, of a later epoch, what this one was when it was last looked at?"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['REUSED_FROM', 'KEPT_BUFFERS', 'ReplyTable', 'Packet', 'Outbox', 'Inbox']
 
-# %% ../../nbs/api/6_executors/2_transport.ipynb #45d47e39
+# %% ../../nbs/api/6_executors/2_transport.ipynb #cc8ac9f6
 import copyreg
 import io
 import pickle
@@ -20,10 +20,10 @@ import torch
 
 from ..analysis.handles import cleans_up
 from ..analysis.objects import may_drop_attributes
+from ..analysis.tensors import StorageBytes
 from ..registry import reducers
 from winloaders.snapshot.pickling import (
     LARGE_BUFFER,
-    StorageBytes,
     Table,
     reduce_contiguous,
     reduce_tensor,

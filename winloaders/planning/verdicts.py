@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from .causes import Cause
 
-# %% ../../nbs/api/2_planning/5_verdicts.ipynb #28461d39
+# %% ../../nbs/api/2_planning/5_verdicts.ipynb #34141b05
 Part = tuple[str, str]  # such as `('item', '[0]')` or `('write', 'dataset.count')`
 Noise = Mapping[Part, bool]  # the parts that are random by themselves, and whether their type varies too
 
@@ -30,7 +30,7 @@ class Recheck:
     "Go on from a new snapshot of the job."
 
     thorough: bool = False  # with a thorough check, which takes the whole of the next task
-    suspects: frozenset[str] = frozenset()  # the places that a worker wrote to in that task
+    suspects: frozenset[str] = frozenset()  # the places that items wrote to
     counts: frozenset[str] = frozenset()  # see `EpochSettings`
     hidden: frozenset[str] = frozenset()
 
