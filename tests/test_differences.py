@@ -276,6 +276,7 @@ def test_a_fork_that_hangs_in_a_later_epoch_moves_to_spawn(first, monkeypatch, w
         return witness(pool.submit(abs, index).result() if pool else index)
 
     monkeypatch.setattr(limits, "FORK_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("winloaders.executors.recovery.SLOW_READ_SECONDS", 1)
     dl = loader(make, "fork")
     assert values(dl) == list(range(64)) and witness.confirm("fork")
     with ThreadPoolExecutor(1) as pool:

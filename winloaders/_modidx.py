@@ -1485,6 +1485,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'winloaders/engine/epoch.py'),
                                          'winloaders.engine.epoch.Epoch.prepare_snapshot': ( 'api/7_engine/epoch.html#epoch.prepare_snapshot',
                                                                                              'winloaders/engine/epoch.py'),
+                                         'winloaders.engine.epoch.Epoch.refused_opens': ( 'api/7_engine/epoch.html#epoch.refused_opens',
+                                                                                          'winloaders/engine/epoch.py'),
                                          'winloaders.engine.epoch.Epoch.rescan': ( 'api/7_engine/epoch.html#epoch.rescan',
                                                                                    'winloaders/engine/epoch.py'),
                                          'winloaders.engine.epoch.Epoch.sampler_may_write': ( 'api/7_engine/epoch.html#epoch.sampler_may_write',

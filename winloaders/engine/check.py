@@ -72,7 +72,7 @@ class Sample:
         self.tasks.append(self._queue.peek(waiting + 1)[-1])
         return True
 
-# %% ../../nbs/api/7_engine/14_check.ipynb #72fd8939
+# %% ../../nbs/api/7_engine/14_check.ipynb #d903a809
 class Check:
     "Compares the workers of `supervisor` with the main process, on the next items of `epoch`."
 
@@ -99,7 +99,7 @@ class Check:
         self._trial = self._trial_of(self.sample.tasks, watched=False) if unprobed or self._goes_first else None
 
     def _trial_of(self, tasks: list[Task], **options: Any) -> Trial:
-        return Trial(tasks[:], may_write_files=self._planner.findings.temporary_files, **options)
+        return Trial(tasks[:], refuses=self._epoch.refused_opens, **options)
 
     @property
     def made_once(self) -> bool:
@@ -192,7 +192,10 @@ class Check:
         return list(chain(*self.main.writes[repeated:]))
 
     def _run_trial(self) -> Verdict:
-        trial = self._trial_of(self.sample.tasks, backwards=(True, False)) if self.thorough else self._trial
+        trial = self._trial
+        if self.thorough:
+            may_keep_draws = self._items_drew and any(write.grew for write in chain(*self.main.writes))
+            trial = self._trial_of(self.sample.tasks, backwards=(True, False), after_other_seeds=may_keep_draws)
         seen = run_trial(self._epoch, self._supervisor, trial, made_here=self.sample.made > 0) if trial else Passes()
         if not isinstance(seen, Passes):
             return seen

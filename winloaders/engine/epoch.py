@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Results', 'Attempt', 'Epoch', 'closed_at_exit', 'is_loading', 'with_fallback']
 
-# %% ../../nbs/api/7_engine/11_epoch.ipynb #d5c13b16
+# %% ../../nbs/api/7_engine/11_epoch.ipynb #ae6e8312
 import atexit
 import math
 import uuid
@@ -35,11 +35,12 @@ from ..planning.causes import RUNS_A_LOADER, Cause, RuledOut, Traits, not_to_inh
 from ..planning.verdicts import Accept, Demote, Verdict
 from ..system.connections import connected_since, open_sockets
 from ..work.job import Job, Task, TaskResult
+from ..work.opens import APPENDING, CHANGING
 from ..work.runner import EpochSettings, Record, Runner, RunnerHere, sharing_lock
 from ..work.seeding import MOST_GENERATORS
 from ..work.writes import Write
 
-# %% ../../nbs/api/7_engine/11_epoch.ipynb #ab45f368
+# %% ../../nbs/api/7_engine/11_epoch.ipynb #38bbc604
 Results = Generator[tuple[Task, TaskResult], None, None]
 Attempt = Generator[Any, None, Verdict]
 _KEEPS_A_CONNECTION = not_to_inherit(
@@ -120,6 +121,11 @@ class Epoch:
         # Threads would see at once what it writes for a later batch.
         writes = self.sampler_may_write and (traits.shares_objects or self.planner.findings.sampler_writes)
         self.queue.lead = 0 if follows or writes else self._lead
+
+    @property
+    def refused_opens(self) -> int:
+        "The ways of opening a file that an item must be kept from, if it may be made again."
+        return APPENDING if self.planner.findings.temporary_files else CHANGING
 
     def note_file_writes(self) -> None:
         "An item writes a file."

@@ -115,7 +115,7 @@ def _other_threads() -> bool:
     "Does the program have more threads than this one and ours?"
     return sum(not thread.name.startswith("winloaders") for thread in threading.enumerate()) > 1
 
-# %% ../../nbs/api/7_engine/13_inquiry.ipynb #8ba67667
+# %% ../../nbs/api/7_engine/13_inquiry.ipynb #ab8a1476
 class Inquiry:
     "Finds the reason for `difference`, which workers of `executor` have shown."
 
@@ -159,7 +159,6 @@ class Inquiry:
     def _on_workers(self, trials: list[Trial]) -> list[Passes] | Verdict:
         "Each of `trials` by another worker, on a new snapshot."
         epoch, found = self._epoch, list[Passes]()
-        may_write = epoch.planner.findings.temporary_files
         assert epoch.planner.plan
         while len(found) < len(trials):
             if found and self._executor.traits.outlives_epoch:  # there is only one
@@ -168,7 +167,7 @@ class Inquiry:
             with epoch.supervised(executor, min(len(trials), epoch.planner.plan.num_workers), fresh=True) as supervisor:
                 supervisor.wait_for_all()
                 for slot, trial in zip(range(supervisor.session.size), trials[len(found) :]):
-                    outcome = run_trial(epoch, supervisor, replace(trial, slot=slot, may_write_files=may_write))
+                    outcome = run_trial(epoch, supervisor, replace(trial, slot=slot, refuses=epoch.refused_opens))
                     if not isinstance(outcome, Passes):
                         return outcome
                     found.append(outcome)
@@ -184,9 +183,7 @@ class Inquiry:
         epoch = self._epoch
         with preserved(GLOBAL_GENERATORS), own_generators():
             here = RunnerHere(epoch.job, epoch.settings, epoch.graph.generators())
-            again = here(
-                Runner.perform, Trial(self._difference.tasks, may_write_files=epoch.planner.findings.temporary_files)
-            )
+            again = here(Runner.perform, Trial(self._difference.tasks, refuses=epoch.refused_opens))
         return not again.refused and not again.passes[0].differences(evidence.first.passes[0], self._known)
 
     def _advanced(self, reasons: Reasons) -> str:

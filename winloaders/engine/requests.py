@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reply', 'Order', 'Passes', 'Recorder', 'Trial']
 
-# %% ../../nbs/api/7_engine/09_requests.ipynb #e1f19397
+# %% ../../nbs/api/7_engine/09_requests.ipynb #a7b3b3d0
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,11 +22,11 @@ from ..analysis.objects import ATOMS
 from .compare import Fingerprint, Fingerprints, Key
 from ..work.breakpoints import passed
 from ..work.job import Task, TaskResult
-from ..work.opens import Opens, Refused, Version
+from ..work.opens import CHANGING, Opens, Refused, Version
 from ..work.runner import Runner
 from ..work.writes import Write
 
-# %% ../../nbs/api/7_engine/09_requests.ipynb #afe47f13
+# %% ../../nbs/api/7_engine/09_requests.ipynb #bffad5b4
 @dataclass
 class Reply:
     result: TaskResult
@@ -58,7 +58,7 @@ class Order:
     sample: int | None = None
     travels: bool = True  # the result comes back from another process
     turn: int | None = None  # sends a batch to the same persistent worker in each epoch, which may have it in its cache
-    may_write_files: bool = True
+    refuses: int = 0  # see `Opens`
 
     @property
     def tasks(self) -> list[Task]:
@@ -83,7 +83,7 @@ class Order:
             runner.look.expect(runner.job.rows(self.task.indices))
         breakpoints, runner.printed = passed.count, False
         result = TaskResult([], collated=False)
-        opens = Opens(settings.notes_reads, refuses=not self.may_write_files)
+        opens = Opens(settings.notes_reads, self.refuses)
         with opens, suppress(Refused):
             result = runner.make(self.task, record)
         if settings.strict and self.travels:
@@ -94,7 +94,7 @@ class Order:
         for_main = passed.count > breakpoints or runner.printed or opens.refused
         return Reply(result, writes, sample, before_trip, reopened, for_main, opens.read, opens.wrote())
 
-# %% ../../nbs/api/7_engine/09_requests.ipynb #e5a87298
+# %% ../../nbs/api/7_engine/09_requests.ipynb #5d898e1d
 @dataclass
 class Passes:
     "Passes over the same tasks, with the writes that each item made."
@@ -102,6 +102,9 @@ class Passes:
     passes: list[Fingerprints] = field(default_factory=list)
     writes: list[list[Write]] = field(default_factory=list)
     refused: bool = False  # they were given up, since an item was about to write a file
+
+
+_FAR = 2**30  # positions, beyond any item that is compared
 
 
 def _written(value: Any) -> Fingerprint:
@@ -139,7 +142,8 @@ class Trial:
     tasks: Sequence[Task]
     backwards: Sequence[bool] = (False,)
     watched: bool = True  # it also gives what each item wrote
-    may_write_files: bool = False  # as they are known to be temporary
+    refuses: int = CHANGING  # see `Opens`
+    after_other_seeds: bool = False  # the items are first made with those, which shows a cache of random draws
     slot: int = 0  # of the worker; trials that are compared must not differ by who made them
 
     def is_quiet(self, position: int) -> bool:
@@ -151,7 +155,11 @@ class Trial:
         indices = [index for task in self.tasks for index in task.indices]
         if runner.look:
             runner.look.expect(runner.job.rows(indices))
-        with Opens(refuses=not self.may_write_files) as opens, suppress(Refused):
+        with Opens(refuses=self.refuses) as opens, suppress(Refused):
+            if self.after_other_seeds:
+                for task in self.tasks:
+                    runner.make(replace(task, start=task.start + _FAR, collate=False))
+                _items_writes(runner, indices)
             for backwards in self.backwards:
                 found.passes.append(Fingerprints())
                 for task in self.tasks[::-1] if backwards else self.tasks:

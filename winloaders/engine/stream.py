@@ -135,7 +135,7 @@ class Inspector:
             return None
         return Difference([task], main, seen, late=late)
 
-# %% ../../nbs/api/7_engine/15_stream.ipynb #01d6752d
+# %% ../../nbs/api/7_engine/15_stream.ipynb #3b06ff45
 class Stream:
     "Keeps the workers of `supervisor` a few tasks ahead."
 
@@ -191,9 +191,8 @@ class Stream:
         assert self._sampling
         traits = self._executor.traits
         turn = task.number if traits.outlives_epoch and self._epoch.settings.version and task.collate else None
-        planner = self._epoch.planner
-        may_write_files = planner.findings.temporary_files or not planner.replaces_zero
-        return Order(task, self._sampling.pick(task), traits.results_travel, turn, may_write_files)
+        refuses = self._epoch.refused_opens if self._epoch.planner.replaces_zero else 0
+        return Order(task, self._sampling.pick(task), traits.results_travel, turn, refuses)
 
     def _share_out_in_step(self, tasks: list[Task], workers: int) -> None:
         "No later batch is known, so all workers make this one. The main process collates it."

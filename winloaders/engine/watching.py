@@ -37,7 +37,7 @@ def _positions(files: Sequence[Any]) -> list[int | None]:
                 positions.append(file.tell())
     return positions
 
-# %% ../../nbs/api/7_engine/10_watching.ipynb #1c6b24d8
+# %% ../../nbs/api/7_engine/10_watching.ipynb #dfa4b1e5
 class Watch:
     "Follows the main process's `job` from the moment of a snapshot."
 
@@ -66,7 +66,7 @@ class Watch:
             self.of_items(indices)
             if opens.wrote() or _positions(self._files) != positions:
                 self.wrote_files = True
-            elif opens.for_writing:
+            elif opens.truncated:
                 self._planner.note(temporary_files=True)
 
     def of_items(self, indices: Sequence[Any]) -> list[Write]:
