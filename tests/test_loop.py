@@ -3,6 +3,7 @@
 import argparse
 import gc
 import logging
+import multiprocessing
 import os
 import random
 import time
@@ -50,6 +51,11 @@ def transforms():
     return steps, lambda index: int(steps(torch.tensor(float(index))))
 
 
+def flags():
+    done = bytearray(128)
+    return done, lambda index: done[index]
+
+
 def cache():
     entries = {}
     return entries, lambda index: entries.setdefault(index, index)
@@ -61,6 +67,7 @@ EDITS = {
     "a row of a large array": (large_array, lambda targets: targets.__setitem__((70, 1), 5)),
     "a library's transform": (transforms, lambda steps: setattr(steps[0], "value", 3)),
     "a library's list of transforms": (transforms, lambda steps: steps.__delitem__(0)),
+    "a bytearray": (flags, lambda flags: flags.__setitem__(70, 1)),
     "an entry that the dataset's cache lacks": (cache, lambda entries: entries.update({70: -1})),
 }
 
@@ -211,11 +218,21 @@ class Latest:
         return index
 
 
+WRITERS = [
+    "a late entry",
+    "a shared value",
+    "a library's object",
+    "a transform's maximum",
+    "a transform's latest index",
+]
+
+
 def writers():
     log, scaler = [], StandardScaler()
-    longest, latest = Longest(), Latest()
+    longest, latest, shared = Longest(), Latest(), multiprocessing.get_context("spawn").Value("i", lock=False)
     return {
         "a late entry": (lambda index: index % 70 == 69 and log.append(index), lambda: log),
+        "a shared value": (lambda index: setattr(shared, "value", shared.value + 1), lambda: shared.value),
         "a library's object": (lambda index: scaler.partial_fit([[index]]), lambda: scaler.mean_.tolist()),
         "a transform's maximum": (longest, lambda: longest.longest),
         "a transform's latest index": (latest, lambda: latest.index),
@@ -223,7 +240,7 @@ def writers():
 
 
 @pytest.mark.parametrize("strategy", PROCESSES)
-@pytest.mark.parametrize("what", writers())
+@pytest.mark.parametrize("what", WRITERS)
 def test_in_place_of_zero_the_program_reads_back_what_items_wrote(what, strategy):
     def run(make_loader):
         write, read = writers()[what]

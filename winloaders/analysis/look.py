@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Look']
 
-# %% ../../nbs/api/4_analysis/19_look.ipynb #4a5f24b2
+# %% ../../nbs/api/4_analysis/19_look.ipynb #9fd254d4
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -19,12 +19,14 @@ import torch
 from .bulk import LONG_LIST
 from .graph import ObjectGraph
 from .hiding import Hidden, can_hide
-from .places import Owner, holds_records, near_objects, places_in
+from .objects import loaded_types
+from .places import Memory, Owner, holds_records, near_objects, places_in
 from .rows import GREW, ArrayRows, ContainerRows, Rows
 from ..planning.limits import LOOK_SECONDS, SLICE_SECONDS
 from ..work.writes import Place, State, Variables, Write, changed_keys
 
-# %% ../../nbs/api/4_analysis/19_look.ipynb #786b46b0
+# %% ../../nbs/api/4_analysis/19_look.ipynb #d15aada8
+_SHARED_MEMORY = ("multiprocessing.sharedctypes.SynchronizedBase", "ctypes._SimpleCData", "ctypes.Array")
 _FEW_NUMBERS = 16  # in an array, which may be a counter or a flag. More are data
 
 
@@ -48,7 +50,7 @@ def _is_bookkeeping(write: Write, private: bool, state: State) -> bool:
     "Has a library only filled a cache of its own? pandas also keeps weak references to its views."
     return private and (write.grew or write.fills or any(type(value) is weakref.ref for value in state.values()))
 
-# %% ../../nbs/api/4_analysis/19_look.ipynb #6a9c47c4
+# %% ../../nbs/api/4_analysis/19_look.ipynb #53af697e
 class Look:
     "The state of the job in `graph`. Each call of `writes` compares it with the present, and then remembers that."
 
@@ -62,6 +64,7 @@ class Look:
     ) -> None:
         self._graph = graph.again(without=hidden.objects.values()) if hidden and hidden.objects else graph
         self._strict, self._in_worker = strict, in_worker
+        self._shared_by_design = loaded_types(*_SHARED_MEMORY)
         self._owners: dict[int, Owner] = {}
         self._places: list[_Watched] = []
         self._hidden_keys: dict[tuple[int, type], list[Any]] = {}
@@ -91,11 +94,17 @@ class Look:
             yield ArrayRows(part, transposed=str(parent.__module__).startswith("pandas"))
         elif is_long and not (self._in_worker and owner is Owner.PRIVATE):
             yield ContainerRows(part)
-        for place in places_in(part, "", self._graph):
+        for place in self._places_in(part, ""):
             if (isinstance(place, Variables) or not is_long) and self._matters(place, owner):
                 watched = _Watched(place, self._hidden_keys.get((id(part), type(place)), ()), {})
                 watched.state = watched.read()
                 self._places.append(watched)
+
+    def _places_in(self, part: Any, name: str) -> Iterable[Place]:
+        # With a count, such memory is there to be changed from elsewhere. Without workers it was a plain variable.
+        if self._strict and issubclass(type(part), self._shared_by_design):
+            return [Memory(name, part)]
+        return places_in(part, name, self._graph)
 
     def _matters(self, place: Place, owner: Owner) -> bool:
         if not self._in_worker or owner is Owner.USER or (self._strict and owner is Owner.LIBRARY):
@@ -140,7 +149,7 @@ class Look:
         watched.state, holder = after, watched.place.holder
         if len(after) > LONG_LIST and not isinstance(watched.place, Variables) and holds_records(holder):
             self._outgrow(watched)
-        named = places_in(holder, self._graph.path(holder), self._graph)
+        named = self._places_in(holder, self._graph.path(holder))
         place = next((place for place in named if type(place) is type(watched.place)), watched.place)
         if isinstance(place, Variables):
             for key in keys:
