@@ -1,9 +1,9 @@
 """The loop, the sampler and the items share state, and the program computes what it does with stock loaders."""
 
 import argparse
+import ctypes
 import gc
 import logging
-import multiprocessing
 import os
 import random
 import time
@@ -229,7 +229,7 @@ WRITERS = [
 
 def writers():
     log, scaler = [], StandardScaler()
-    longest, latest, shared = Longest(), Latest(), multiprocessing.get_context("spawn").Value("i", lock=False)
+    longest, latest, shared = Longest(), Latest(), ctypes.c_int()
     return {
         "a late entry": (lambda index: index % 70 == 69 and log.append(index), lambda: log),
         "a shared value": (lambda index: setattr(shared, "value", shared.value + 1), lambda: shared.value),

@@ -114,7 +114,7 @@ class _Meter:
             seconds = self.seconds / self._items * epoch.queue.batch_size
             planner.cost = replace(planner.cost, seconds=seconds, batches=epoch.length)
 
-# %% ../../nbs/api/7_engine/16_scheduler.ipynb #d133b108
+# %% ../../nbs/api/7_engine/16_scheduler.ipynb #f0a143b3
 class Scheduler:
     "Delivers one epoch."
 
@@ -171,6 +171,8 @@ class Scheduler:
         self._meter.update_cost()
 
     def _attempt(self, executor: Executor | None, size: int) -> Attempt:
+        if self._queue.written:  # and an item's error has ended the work on that snapshot
+            return self._changes.afterwards(None) or Accept()
         if executor and self._queue.peek(1):
             return (yield from self._on_workers(executor, size))
         was_cheap = self._planner.cheap
