@@ -22,7 +22,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from winloaders import WinDataLoaders, WinDL, WinTorchDL
-from winloaders.system.store import Store
+from winloaders.cache.store import Store
 
 WORKLOADS = ("photos", "large_photos")
 

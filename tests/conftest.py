@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from support import ROOT, Witness, children, eventually, shared_blocks
 
 import winloaders
-from winloaders.executors.processes import spawned_workers
+from winloaders.core.workers.spawn.executor import spawned_workers
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -27,7 +27,7 @@ def owner_threads():
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # hundreds of interpreters import these, and may not write bytecode
         compileall.compile_dir(ROOT / "winloaders", quiet=1)
-        compileall.compile_dir(ROOT / "tests", maxlevels=0, quiet=1)
+        compileall.compile_dir(ROOT / "tests", maxlevels=1, quiet=1)
 
 
 def pytest_collection_modifyitems(items):

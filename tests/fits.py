@@ -8,7 +8,7 @@ from support import Items
 from torch import nn
 
 from winloaders import AutoWorkersCallback, ResumeCallback
-from winloaders.resume import run
+from winloaders.resume import run_of_fits as run
 
 
 class Killed(BaseException):

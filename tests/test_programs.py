@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import pytest
 from support import PROCESSES, SCRIPTS, WINDOWS, WORKERS, alive, eventually, linux_only, posix_only, run_python
 
-from winloaders.system.machine import Machine
+from winloaders.core.system.machine import Machine
 
 pytestmark = pytest.mark.program
 SPAWN = "auto" if WINDOWS else "spawn"

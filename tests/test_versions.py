@@ -12,7 +12,7 @@ from support import ROOT, run_python
 
 import winloaders
 from winloaders import diagnosis
-from winloaders.system import versions
+from winloaders.core.system import versions
 
 PARSER = ConfigParser()
 PARSER.read(ROOT / "settings.ini")
