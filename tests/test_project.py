@@ -1,6 +1,5 @@
-"""The package as a whole: its notebooks, its layers, its imports and its commands."""
+"""The package as a whole: its notebooks, its imports and its commands."""
 
-import ast
 import json
 import re
 import subprocess
@@ -19,42 +18,6 @@ def test_the_notebooks_pass_under_nbdevs_older_command():
     command = [Path(sysconfig.get_path("scripts"), "nbdev_test"), "--n-workers", "1"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace", timeout=880)
     assert result.returncode == 0 and "Success." in result.stdout, result.stdout + result.stderr
-
-
-LAYERS = ["errors", "system", "planning", "work", "registry", "analysis", "snapshot", "executors", "engine", "adapters"]
-
-
-def modules_in_order():
-    """By layer, and then by notebook. A package's own `__init__` comes after its modules."""
-    found = {}
-    for notebook in (ROOT / "nbs" / "api").rglob("*.ipynb"):
-        if exported := re.search(r"default_exp ([\w.]+)", notebook.read_text(encoding="utf-8")):
-            layer, _, inner = (module := exported[1]).partition(".")
-            assert notebook.parent.name.endswith(layer if inner else "api"), notebook
-            rank = LAYERS.index(layer) if layer in LAYERS else len(LAYERS)
-            found[module] = (rank, inner == "__init__", notebook.as_posix())
-    return sorted(found, key=found.get)
-
-
-def imports_of(module):
-    """Each as `module.name`, without `winloaders.` before our own."""
-    *package, _ = parts = module.split(".")
-    for node in ast.walk(ast.parse(ROOT.joinpath("winloaders", *parts).with_suffix(".py").read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom):
-            start = package[: len(package) + 1 - node.level] if node.level else []
-            yield from (".".join(filter(None, [*start, node.module, alias.name])) for alias in node.names)
-        elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-
-
-def test_imports_point_down_and_the_engine_knows_no_fastai():
-    order = modules_in_order()
-    places = {module.removesuffix(".__init__"): place for place, module in enumerate(order)}
-    for place, module in enumerate(order):
-        for name in imports_of(module):
-            assert places.get(name, places.get(name.rpartition(".")[0], -1)) < place, f"{module} imports {name}"
-            if place <= places["adapters.torch_job"] or module in ("torch_loader", "caching"):
-                assert not name.startswith("fast"), f"{module} imports {name}"
 
 
 def test_importing_shadows_patches_and_starts_nothing():

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/package.ipynb #a6fc6cdf
-from contextlib import nullcontext
+# %% ../nbs/api/package.ipynb #bbbf4a53
+import sys
 from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
     from winloaders.core.workers.strategies import shutdown as shutdown
     from winloaders.diagnosis import doctor as doctor
     from winloaders.errors import WorkerError, WorkerFallbackWarning
-    from winloaders.for_fastai.auto_workers import AutoWorkersCallback, LoaderStatsCallback
+    from winloaders.for_fastai.auto_workers import AutoWorkersCallback
     from winloaders.for_fastai.dataloaders import WinDataLoaders
     from winloaders.for_fastai.factories import (
         WinCollabDataLoaders,
@@ -28,12 +30,13 @@ if TYPE_CHECKING:
     )
     from winloaders.for_fastai.loader import WinDL
     from winloaders.for_torch.loader import WinTorchDL
+    from winloaders.profiling.callback import LoaderStatsCallback
     from winloaders.registry import on_worker_start, per_worker, register
     from winloaders.resume.callback import ResumeCallback
     from winloaders.run.enable import disable as disable
     from winloaders.run.enable import enable as enable
 
-# %% ../nbs/api/package.ipynb #6a859afa
+# %% ../nbs/api/package.ipynb #4251e788
 __version__ = "0.1.0"
 __all__ = [
     "WinDL",
@@ -55,42 +58,137 @@ __all__ = [
     "WorkerFallbackWarning",
     "WorkerError",
 ]
-_WITHOUT_FASTAI = {
-    "errors": ("WorkerError", "WorkerFallbackWarning"),
-    "core.planning.plan": ("WorkerPlan",),
-    "registry": ("register", "per_worker", "on_worker_start"),
-    "cache.cached": ("cached",),
-    "core.workers.strategies": ("shutdown",),
-    "for_torch.loader": ("WinTorchDL",),
-    "run.enable": ("enable", "disable"),
-    "run.program": ("load_ipython_extension", "unload_ipython_extension"),
-}
-_WITH_FASTAI = {
-    "for_fastai.loader": ("WinDL",),
-    "for_fastai.dataloaders": ("WinDataLoaders",),
-    "for_fastai.factories": tuple(
-        f"Win{kind}DataLoaders" for kind in ("Image", "Segmentation", "Text", "Tabular", "Collab")
-    ),
-    "for_fastai.auto_workers": ("AutoWorkersCallback", "LoaderStatsCallback"),
-    "resume.callback": ("ResumeCallback",),
-}
-_HOMES = {name: module for module, names in {**_WITHOUT_FASTAI, **_WITH_FASTAI}.items() for name in names}
-_HOMES["doctor"] = "diagnosis"
+_NOT_IN_STAR = ["enable", "disable", "shutdown", "doctor", "load_ipython_extension", "unload_ipython_extension"]
+
+
+def _home_without_fastai(name: str) -> ModuleType | None:
+    "The module that defines the public `name`, unless that needs fastai."
+    match name:
+        case "WorkerError" | "WorkerFallbackWarning":
+            import winloaders.errors
+
+            return winloaders.errors
+        case "register" | "per_worker" | "on_worker_start":
+            import winloaders.registry
+
+            return winloaders.registry
+        case "WorkerPlan":
+            import winloaders.core.planning.plan
+
+            return winloaders.core.planning.plan
+        case "shutdown":
+            import winloaders.core.workers.strategies
+
+            return winloaders.core.workers.strategies
+        case "WinTorchDL":
+            import winloaders.for_torch.loader
+
+            return winloaders.for_torch.loader
+        case "cached":
+            import winloaders.cache.cached
+
+            return winloaders.cache.cached
+        case "enable" | "disable":
+            import winloaders.run.enable
+
+            return winloaders.run.enable
+        case "load_ipython_extension" | "unload_ipython_extension":
+            import winloaders.run.program
+
+            return winloaders.run.program
+    return None
+
+
+def _home_with_fastai(name: str) -> ModuleType:
+    match name:
+        case "WinDL":
+            import winloaders.for_fastai.loader
+
+            return winloaders.for_fastai.loader
+        case "WinDataLoaders":
+            import winloaders.for_fastai.dataloaders
+
+            return winloaders.for_fastai.dataloaders
+        case "AutoWorkersCallback":
+            import winloaders.for_fastai.auto_workers
+
+            return winloaders.for_fastai.auto_workers
+        case "LoaderStatsCallback":
+            import winloaders.profiling.callback
+
+            return winloaders.profiling.callback
+        case "ResumeCallback":
+            import winloaders.resume.callback
+
+            return winloaders.resume.callback
+        case _:
+            import winloaders.for_fastai.factories
+
+            return winloaders.for_fastai.factories
 
 
 def __getattr__(name: str) -> Any:
     if name == "portable":
-        return import_module("winloaders.portable")
-    if name not in _HOMES:
+        import winloaders.portable
+
+        return winloaders.portable
+    if name == "doctor":  # which reports wrong versions itself
+        from winloaders.diagnosis import doctor
+
+        return doctor
+    if name not in __all__ and name not in _NOT_IN_STAR:
         raise AttributeError(f"module 'winloaders' has no attribute {name!r}")
-    versions = import_module("winloaders.core.system.versions")
-    if _HOMES[name] in _WITHOUT_FASTAI:  # the doctor reports such problems itself
-        versions.require("torch")
-    with versions.importing_fastai() if _HOMES[name] in _WITH_FASTAI else nullcontext():
-        module = import_module(f"winloaders.{_HOMES[name]}")
-    value = globals()[name] = getattr(module, name)
-    return value
+    from winloaders.core.system.versions import importing_fastai, require
+
+    require("torch")
+    home = _home_without_fastai(name)
+    if home is None:
+        with importing_fastai():
+            home = _home_with_fastai(name)
+    globals()[name] = getattr(home, name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return [*_HOMES, "portable", "__version__"]
+    return [*__all__, *_NOT_IN_STAR, "portable", "__version__"]
+
+# %% ../nbs/api/package.ipynb #678ae453
+_MOVED = {
+    "winloaders.loaders": "winloaders.for_fastai.loader",
+    "winloaders.torch_loader": "winloaders.for_torch.loader",
+    "winloaders.dataloaders": "winloaders.for_fastai.dataloaders",
+    "winloaders.applications": "winloaders.for_fastai.factories",
+    "winloaders.callbacks": "winloaders.for_fastai.auto_workers",
+    "winloaders.resuming": "winloaders.resume.callback",
+    "winloaders.caching": "winloaders.cache.cached",
+    "winloaders.patching": "winloaders.run.patching",  # in an export that was made under `enable()`
+    # A pickled function of the user's names those that it calls, and results can be pickled too.
+    "winloaders.switch": "winloaders.run.enable",
+    "winloaders.executors": "winloaders.core.workers.strategies",
+    "winloaders.planning": "winloaders.core.planning.plan",
+    "winloaders.planning.plan": "winloaders.core.planning.plan",
+    "winloaders.tuning": "winloaders.profiling.benchmark",
+    "winloaders.engine": "winloaders.core",
+    "winloaders.engine.skipping": "winloaders.skipping.skips",
+}
+
+
+class _MovedModules:
+    "An import finder and loader for the modules in `_MOVED`. Each is empty, and looks its names up elsewhere."
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name in _MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        "Python makes an ordinary one."
+
+    def exec_module(self, module: ModuleType) -> None:
+        def look_up(name: str) -> Any:
+            if name.startswith("__"):  # as tools ask of every module
+                raise AttributeError(name)
+            return getattr(import_module("winloaders" if name in __all__ else _MOVED[module.__name__]), name)
+
+        vars(module)["__getattr__"] = look_up
+
+
+sys.meta_path.append(_MovedModules())

@@ -18,7 +18,7 @@ from .core.system.versions import importing_fastai
 from .errors import WorkerError
 from .options import STRATEGIES, resolve
 
-# %% ../nbs/api/cli.ipynb #869d6e8e
+# %% ../nbs/api/cli.ipynb #fde5fb0e
 def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
@@ -53,27 +53,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _cache(folder: Path | None, function: str | None, clear: bool) -> None:
-    from winloaders.cache.store import Store
-
-    if folder and not folder.expanduser().is_dir():
-        raise ValueError(f"{folder} is not a folder.")
-    store = Store(folder)
-    groups = store.groups()
-    if function is not None:
-        groups = [name for name in groups if f".{name}".endswith(f".{function}")]
-        if len(groups) != 1:
-            listed = ", ".join(groups or store.groups()) or "none"
-            raise ValueError(f"Name one function of the cache, not {function!r}. It has: {listed}.")
-    if clear:
-        Store(folder, groups[0] if function else "").clear()
-    count, size = store.usage()
-    print(f"{store.folder}: {count:,} entries, {size / 1e6:,.1f} MB of at most {store.limit / 1e9:g} GB")
-    for name in groups:
-        count, size = Store(folder, name).usage()
-        print(f"  {name}: {count:,} entries, {size / 1e6:,.1f} MB")
-
-
 def _run(given: argparse.Namespace) -> int:
     from winloaders.run.program import run
 
@@ -88,7 +67,7 @@ def _run(given: argparse.Namespace) -> int:
     run(given.program, given.is_module, given.keep_zero, **options)
     return 0
 
-# %% ../nbs/api/cli.ipynb #47dfc744
+# %% ../nbs/api/cli.ipynb #02f22bd2
 def main(arguments: Sequence[str] | None = None) -> int:
     "Run a command, and return its exit code."
     words = list(sys.argv[1:] if arguments is None else arguments)
@@ -106,7 +85,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0 if report["ok"] else 1
     try:
         if given.command == "cache":
-            _cache(given.folder, given.function, given.clear)
+            from winloaders.cache.command import show_cache
+
+            show_cache(given.folder, given.function, given.clear)
             return 0
         with importing_fastai():
             from winloaders.demo import run_demo

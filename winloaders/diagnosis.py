@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['gpu_advice', 'Report', 'doctor']
 
-# %% ../nbs/api/diagnosis.ipynb #a30cc3e8
+# %% ../nbs/api/diagnosis.ipynb #75bfc82f
 import os
 import platform
 import queue
@@ -14,7 +14,6 @@ import subprocess
 import threading
 import time
 from dataclasses import asdict
-from importlib import import_module
 from typing import Any
 
 import psutil
@@ -112,7 +111,7 @@ def _trial(strategy: str, limit: float, fastai: bool = True) -> dict[str, Any]:
     problem = f"No result within {limit:g} s." if problems.empty() else problems.get()
     return {"ok": not problem, "seconds": round(time.perf_counter() - began, 2), "problem": problem}
 
-# %% ../nbs/api/diagnosis.ipynb #c774b2fe
+# %% ../nbs/api/diagnosis.ipynb #2b6f9f4b
 class Report(dict[str, Any]):
     "The doctor's findings: a `dict` for `json`, which shows as text."
 
@@ -171,8 +170,9 @@ def _problem_with_fastai() -> str:
     "Import all that our loaders use of fastai, and have stock fastai make a batch. Some versions only fail at that."
     try:
         with versions.importing_fastai():
-            vision = import_module("fastai.vision.all")
-            import_module("winloaders.for_fastai.factories")
+            import fastai.vision.all as vision
+
+            import winloaders.for_fastai.factories  # noqa: F401
     except ImportError as error:
         return str(error)
     try:
@@ -185,9 +185,9 @@ def _problem_with_fastai() -> str:
 
 
 def _examine(machine: Machine, timeout: float) -> dict[str, Any]:
+    import winloaders.for_torch.loader  # noqa: F401  (without this, nothing loads)
     from winloaders.core.system.shared_memory import Block
 
-    import_module("winloaders.for_torch.loader")
     fastai_problem = _problem_with_fastai()
     plan = plan_for(resolve({}), Machine.here())[0]  # which now knows the build of torch
     strategies = dict.fromkeys(

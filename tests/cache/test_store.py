@@ -13,13 +13,15 @@ from support import eventually, posix_only, run_python
 
 from winloaders import cli
 from winloaders.cache.file_lock import file_lock
-from winloaders.cache.store import Store, file_version, wait_until_settled
+from winloaders.cache.store import Store
+from winloaders.core.system.file_versions import file_version, wait_until_settled
 
 pytestmark = pytest.mark.core
 WRITER = """
 import sys
-from winloaders.cache.store import Store, times
-times.run = 0
+from winloaders.cache.store import Store
+from winloaders.core.job.clock import clock
+clock.run = 0
 store, mark = Store(), sys.argv[1].encode()
 for number in range(100_000):
     store.put(number % int(sys.argv[2]), 1, mark * 300_000)
@@ -54,8 +56,9 @@ def test_two_writers_and_a_kill_leave_whole_entries():
 
 FILLER = """
 import os, sys, time
-from winloaders.cache.store import Store, times
-times.run = 0  # they are one run
+from winloaders.cache.store import Store
+from winloaders.core.job.clock import clock
+clock.run = 0  # they are one run
 store, (name, folder) = Store(), sys.argv[1:]
 open(f"{folder}/{name}", "w").close()
 while len(os.listdir(folder)) < 4:  # so that all start together

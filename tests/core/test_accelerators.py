@@ -9,7 +9,7 @@ from support import WORKERS, Items, started
 
 import winloaders
 from winloaders import WinTorchDL
-from winloaders.resume.position import read_random, write_random
+from winloaders.core.job.seeding import read_random, write_random
 
 
 @pytest.fixture

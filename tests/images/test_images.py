@@ -388,7 +388,7 @@ def test_an_option_that_cant_work_says_so_once(files, monkeypatch):
     "size, given, advised", [(32, {}, "fast"), (224, {}, "cache"), (32, {"fast_images": True}, "cache")]
 )
 def test_the_stats_callback_names_the_option_that_would_help(size, given, advised, files, capsys, monkeypatch):
-    monkeypatch.setattr("winloaders.for_fastai.auto_workers.WAITING_SHARE", 0)
+    monkeypatch.setattr("winloaders.profiling.callback.WAITING_SHARE", 0)
     dls = WinDataLoaders.from_dls(loaders(files[:8], Resize(size), bs=4), num_workers=0, **given)
     learn = Learner(
         dls, nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 1)), cbs=LoaderStatsCallback()

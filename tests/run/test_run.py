@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import winloaders
 from winloaders import WinTorchDL
-from winloaders.core.usage import journal
 from winloaders.run.program import take_over
 
 RUN = "-m", "winloaders", "run"
@@ -150,9 +149,10 @@ def test_fastai_gets_its_part_when_the_program_imports_it(tmp_path):
 @pytest.fixture
 def taken_over(monkeypatch):
     monkeypatch.setenv("WINLOADERS_STRATEGY", "threads")
-    yield take_over()
+    summary = take_over()
+    yield summary.report
     winloaders.disable()
-    journal.is_open, journal.usages = False, []
+    summary.close()
 
 
 def seed_worker(worker_id):

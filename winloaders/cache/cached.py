@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FIRST_HITS', 'RECHECK', 'PAUSE_SECONDS', 'MOST_UNACCOUNTED', 'QUICK_SECONDS', 'Function', 'Cached', 'cached']
 
-# %% ../../nbs/api/cache/cached.ipynb #aad89939
+# %% ../../nbs/api/cache/cached.ipynb #141d7685
 import os
 import pickle
 import threading
@@ -26,17 +26,20 @@ from .code_run import references_beyond, still_hold
 from .inputs import ALL_NAMES, state_of, unchanged
 from .key import Call, Identity, Unknowable
 from .observing import UNSEEN_FILE, Observed, is_observing, observing, trusting
-from .store import Store, times, wait_until_settled
-from ..core.check.fingerprints import fingerprint, nearly_equal
+from .store import Store
+from .tolerance import nearly_equal
+from ..core.check.fingerprints import fingerprint
 from ..core.epoch.epoch import is_loading
+from ..core.job.clock import clock
 from ..core.job.seeding import GLOBAL_GENERATORS, default_generators, get_state, preserved
 from ..core.job.thread_rng import own_generators
-from ..core.planning.announcements import warn, warn_of_difference
+from ..core.system.file_versions import wait_until_settled
 from ..core.system.machine import WORKER_VARIABLE
 from ..core.workers.transport import ReplyTable
+from ..errors import warn, warn_of_difference
 from ..registry import Registered, is_importable, reducers
 
-# %% ../../nbs/api/cache/cached.ipynb #3217ddb2
+# %% ../../nbs/api/cache/cached.ipynb #d9f647c4
 FIRST_HITS = 2  # that each process computes again in each epoch
 RECHECK = 1000  # and after those, one in so many
 PAUSE_SECONDS = 10
@@ -65,8 +68,8 @@ class _Tally:
 
     def begin_call(self) -> None:
         paused = self.latest and time.time() - self.latest > PAUSE_SECONDS
-        if paused or self.since < times.epoch:
-            self.hits, self.passed, self.since = 0, 0, time.time() if paused else times.epoch
+        if paused or self.since < clock.epoch:
+            self.hits, self.passed, self.since = 0, 0, time.time() if paused else clock.epoch
 
     def must_check(self, epoch: float) -> bool:
         "Is this hit, of an entry from `epoch`, one to compute again?"
@@ -312,7 +315,7 @@ class _CachedCall:
     def _not_cached(self, why: str, fix: str) -> None:
         self._tally.warn(f"The results of {self._name} aren't cached, since {why}. {fix}")
 
-# %% ../../nbs/api/cache/cached.ipynb #004bc766
+# %% ../../nbs/api/cache/cached.ipynb #1ad19d72
 class Cached(Registered):
     "A function whose results are kept in the store."
 
@@ -361,3 +364,6 @@ def cached(
     if type(function) is not FunctionType:
         raise TypeError(f"cached takes a function, not a {type(function).__name__}. Call that from one of your own.")
     return Cached(function, check, pure)
+
+
+cached.__module__ = "winloaders"  # which is what a pickle names

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_NAMES', 'MOST_IN_FOLDER', 'most_read_of', 'each_fits_a_file', 'FilesUsed']
 
-# %% ../../nbs/api/cache/files_read.ipynb #edf493d6
+# %% ../../nbs/api/cache/files_read.ipynb #636ac76b
 import os
 import re
 import threading
@@ -17,7 +17,7 @@ from pathlib import PurePath
 from typing import Any
 
 from .inputs import Inputs, state_of
-from .store import file_version, wait_until_settled
+from ..core.system.file_versions import file_version, wait_until_settled
 
 # %% ../../nbs/api/cache/files_read.ipynb #142496ce
 MOST_NAMES = 64  # in the user's variables, in one call

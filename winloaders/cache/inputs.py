@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Files', 'ALL_NAMES', 'TODAY', 'state_of', 'value_of', 'Inputs', 'unchanged']
 
-# %% ../../nbs/api/cache/inputs.ipynb #264e3a8c
+# %% ../../nbs/api/cache/inputs.ipynb #c715c443
 import datetime
 import os
 import stat
@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from xxhash import xxh3_64_hexdigest
 
-from .store import FileVersion, file_version
+from ..core.system.file_versions import FileVersion, file_version
 
 # %% ../../nbs/api/cache/inputs.ipynb #a39fff0f
 Files = dict[tuple[str, bool], FileVersion | str | None]  # by the path, and whether it was only looked for

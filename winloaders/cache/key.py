@@ -80,7 +80,7 @@ def _by_recipe(part: Any) -> Iterator[Any]:
     else:
         yield from (list(step) if isinstance(step, Iterator) else step for step in recipe[1:5])
 
-# %% ../../nbs/api/cache/key.ipynb #9def3912
+# %% ../../nbs/api/cache/key.ipynb #0592a3c9
 @dataclass(eq=False)
 class Call:
     "A function, and those of its arguments that are known."
@@ -89,14 +89,32 @@ class Call:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] | None = None
 
+# %% ../../nbs/api/cache/key.ipynb #889c711f
+_BY_TYPE_ALONE = (*LOCK_REDUCERS, threading.local, types.MemberDescriptorType, types.GetSetDescriptorType)
+_WRAPPERS: dict[Any, tuple[str, ...]] = {
+    Registered: ("__wrapped__",),
+    CACHED_FUNCTION: ("__wrapped__",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+    types.MethodType: ("__func__", "__self__"),
+}
 
-class _Reader:
-    "Finds the values that the user's code reads. The installed package `home` counts as the user's too."
 
-    def __init__(self, home: str) -> None:
+class Identity:
+    "The `digest` of `root`, and what was met on the way."
+
+    def __init__(self, root: Any, home: str = "") -> None:
         self._home = home
         self._methods: dict[tuple[int, int], Call] = {}  # one for each, so that the digest sees a cycle
         self.code: list[Any] = []  # the user's functions and classes
+        self.files: list[str] = []  # that some text names
+        self.generators: list[Any] = []
+        self.helpers: list[Any] = []  # that remember their results
+        self.unaccounted = ""  # what it does that can't be followed, if anything
+        found = Digest(self._split).of(root)
+        order = [code.__name__.encode() for code in self.code]  # a stored result names these by their place
+        self.digest = digest([sys.version, found, order]).hex()
 
     def _is_own(self, part: Any) -> bool:
         if (kind := type(part)) is types.FunctionType:
@@ -175,31 +193,6 @@ class _Reader:
             is_code = issubclass(type(value), type | types.FunctionType | types.ModuleType)
             if name[:2] != "__" and (self._is_own(value) or not is_code):
                 yield name.encode(), value
-
-# %% ../../nbs/api/cache/key.ipynb #d19a3fc4
-_BY_TYPE_ALONE = (*LOCK_REDUCERS, threading.local, types.MemberDescriptorType, types.GetSetDescriptorType)
-_WRAPPERS: dict[Any, tuple[str, ...]] = {
-    Registered: ("__wrapped__",),
-    CACHED_FUNCTION: ("__wrapped__",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget",),
-    types.MethodType: ("__func__", "__self__"),
-}
-
-
-class Identity(_Reader):
-    "The `digest` of `root`, and what was met on the way."
-
-    def __init__(self, root: Any, home: str = "") -> None:
-        super().__init__(home)
-        self.files: list[str] = []  # that some text names
-        self.generators: list[Any] = []
-        self.helpers: list[Any] = []  # that remember their results
-        self.unaccounted = ""  # what it does that can't be followed, if anything
-        found = Digest(self._split).of(root)
-        order = [code.__name__.encode() for code in self.code]  # a stored result names these by their place
-        self.digest = digest([sys.version, found, order]).hex()
 
     def _split(self, part: Any) -> Contents:
         part = unwrapped(part)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_FILES', 'Memo', 'memo_of', 'is_librarys_own', 'code_of', 'uses_of']
 
-# %% ../../nbs/api/cache/memoised_helpers.ipynb #4393d0f7
+# %% ../../nbs/api/cache/memoised_helpers.ipynb #968646fe
 import gc
 import os
 import time
@@ -18,13 +18,13 @@ import numpy as np
 import torch
 
 from .inputs import Inputs
-from .store import times
 from ..core.inspection.digest import digest
 from ..core.inspection.objects import loaded_types, variables_of
 from ..core.inspection.user_code import is_users, is_users_module
+from ..core.job.clock import clock
 from ..registry import PerWorker, is_importable
 
-# %% ../../nbs/api/cache/memoised_helpers.ipynb #16393166
+# %% ../../nbs/api/cache/memoised_helpers.ipynb #5b37b30a
 MOST_FILES = 256  # of one helper, since each is looked at for every hit
 _CHEAP_SECONDS = 2e-4
 
@@ -81,7 +81,7 @@ class Memo:
         else:
             misses = helper.cache_info().misses
             values, watched, filling = None, misses == self.runs, (misses,)
-        occasion, began = (times.epoch, watched or filling), time.perf_counter()
+        occasion, began = (clock.epoch, watched or filling), time.perf_counter()
         if self._look[0] == occasion and began < self._look[1]:
             return self._look[2]
         found = []

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NETWORK', 'PROCESS', 'OTHER_THREAD', 'UNSEEN_FILE', 'is_observing', 'Observed', 'observing', 'trusting']
 
-# %% ../../nbs/api/cache/observing.ipynb #c3ef534c
+# %% ../../nbs/api/cache/observing.ipynb #be84412b
 import datetime
 import importlib._bootstrap
 import os
@@ -31,8 +31,8 @@ from .files_read import FilesUsed, each_fits_a_file
 from .inputs import ALL_NAMES, TODAY, Inputs, value_of
 from .memoised_helpers import code_of, memo_of, uses_of
 from .native_calls import Variable, WrappedVariables, is_native, natives_named_by
-from .store import file_version
 from ..core.inspection.user_code import is_users_module
+from ..core.system.file_versions import file_version
 from ..core.system.wrapping import Wrapped
 from ..registry import PerWorker
 

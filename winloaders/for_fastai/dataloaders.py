@@ -5,30 +5,25 @@
 # %% auto #0
 __all__ = ['Loaders', 'wraps_factories', 'WinDataLoaders']
 
-# %% ../../nbs/api/for_fastai/dataloaders.ipynb #5fef0da2
+# %% ../../nbs/api/for_fastai/dataloaders.ipynb #09de0472
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from fastai.data.core import DataLoaders, Datasets
+from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
-from fastcore.foundation import mask2idxs
 
-from ..core.loader import EngineLoader, Explanation, TimesWorkers
+from .. import features
+from ..core.loader import EngineLoader, Explanation
 from ..core.stock_class import PicklesAsStock, stock_class
-from ..core.system.wrapping import Wrapped
-from .loader import benchmark, convert
+from .loader import convert
 from .tokenizing import tokenizing_on_workers
+from ..for_torch.feature_methods import TimesWorkers, carrying_state
 from ..options import refuse_near_misses, resolve, shows_options, take_options
-from ..profiling.benchmark import Timings
-from ..resume.position import VERSION
-from ..resume.state_dict import carrying_state, check_version
-from ..skipping.skips import SkippedItem
 
-# %% ../../nbs/api/for_fastai/dataloaders.ipynb #36a28f46
+# %% ../../nbs/api/for_fastai/dataloaders.ipynb #e2229d37
 Loaders = TypeVar("Loaders", bound=type)
 
 
@@ -41,20 +36,6 @@ def wraps_factories(cls: Loaders) -> Loaders:
     return cls
 
 
-def _good_item_first(tries: int) -> AbstractContextManager[None]:
-    "fastai sets a dataset up with its first training item. If that raises, it goes to the end of its split."
-
-    def build(function: Any, datasets: Any, arguments: Any, keywords: Any) -> None:
-        for _ in range(tries if keywords.get("splits") else 0):
-            with suppress(OSError):
-                return function(*arguments, **keywords)
-            train, *others = map(mask2idxs, keywords["splits"])
-            keywords = {**keywords, "splits": [[*train[1:], *train[:1]], *others]}
-        return function(*arguments, **keywords)
-
-    return Wrapped([(Datasets, "__init__")], build) if tries else nullcontext()
-
-
 def _factory(stock: type, name: str) -> Callable[..., Any]:
     original = getattr(stock, name)
 
@@ -63,7 +44,7 @@ def _factory(stock: type, name: str) -> Callable[..., Any]:
         refuse_near_misses(kwargs, original, kwargs.get("dl_type") or DataLoader)
         options = take_options(kwargs)
         resolved = resolve(options)  # a wrong option shows before any slow work
-        with tokenizing_on_workers(resolved), _good_item_first(resolved.skip_errors):
+        with tokenizing_on_workers(resolved), features.past_broken_first_items(resolved.skip_errors):
             made = cls.from_dls(original(*args, **kwargs), **options)
         for loader in made._ours().values():
             loader._planner.replaces_zero = False  # a zero here is fastai's own, as on macOS
@@ -72,11 +53,12 @@ def _factory(stock: type, name: str) -> Callable[..., Any]:
     factory.__name__, factory.__qualname__, factory.__doc__ = name, f"Win{stock.__name__}.{name}", original.__doc__
     return factory
 
-# %% ../../nbs/api/for_fastai/dataloaders.ipynb #899601bc
+# %% ../../nbs/api/for_fastai/dataloaders.ipynb #c6bece7f
 @wraps_factories
 class WinDataLoaders(TimesWorkers, PicklesAsStock, DataLoaders):
     "`DataLoaders` whose loaders load in parallel on every OS."
 
+    __module__ = "winloaders"  # which is what a pickle names
     _stock = DataLoaders
 
     @shows_options()
@@ -105,30 +87,20 @@ class WinDataLoaders(TimesWorkers, PicklesAsStock, DataLoaders):
         return Explanation.of_loaders(self._ours())
 
     @property
-    def skipped(self) -> list[SkippedItem]:
+    def skipped(self) -> list[Any]:
         "The items that `skip_errors` has left out of any of the loaders."
         return [item for loader in self._ours().values() for item in loader.skipped]
 
-    def _benchmark(self, strategies: list[str] | None, counts: list[int] | None, seconds: float, model: Any) -> Timings:
-        return benchmark(self.train, strategies, counts, seconds, model)
+    def _benchmark(self, strategies: list[str] | None, counts: list[int] | None, seconds: float, model: Any) -> Any:
+        return features.benchmark(self.train, strategies, counts, seconds, model)
 
     def state_dict(self) -> dict[str, Any]:
         "Where each loader is. An epoch that was left unfinished only counts if no other loader has begun one since."
-        records = {name: loader._planner.bookmark.record for name, loader in self._ours().items()}
-        latest = max((record.began for record in records.values() if record), default=0)
-        left = {name for name, record in records.items() if record and record.left and record.began < latest}
-        states = {name: loader._state(over=name in left) for name, loader in self._ours().items()}
-        return {"version": VERSION, "loaders": states}
+        return features.state_of_all(self._ours())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         "Make each loader go on from `state_dict`. That also restores the global random generators."
-        check_version(state_dict, "loaders")
-        if (states := state_dict["loaders"]).keys() != (loaders := self._ours()).keys():
-            raise ValueError(f"This state is of the loaders {list(states)}, not {list(loaders)}.")
-        for name, loader in loaders.items():
-            loader._check_state(states[name])
-        for name, loader in loaders.items():
-            loader.load_state_dict(states[name])
+        features.load_into_all(self._ours(), state_dict)
 
     def _ours(self) -> dict[str, Any]:
         names = ["train", "valid", *(f"loader {place}" for place in range(2, len(self.loaders)))]

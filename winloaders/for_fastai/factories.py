@@ -26,11 +26,12 @@ with warnings.catch_warnings(record=True), pd.option_context(_OPTION, pd.get_opt
     from fastai.collab import CollabDataLoaders
     from fastai.tabular.data import TabularDataLoaders
 
-# %% ../../nbs/api/for_fastai/factories.ipynb #981cbd45
+# %% ../../nbs/api/for_fastai/factories.ipynb #dc49cbe1
 @wraps_factories
 class WinImageDataLoaders(WinDataLoaders, ImageDataLoaders):
     "`ImageDataLoaders` that load in parallel on every OS."
 
+    __module__ = "winloaders"  # which is what a pickle names
     _stock = ImageDataLoaders
 
     @classmethod
@@ -46,6 +47,7 @@ class WinImageDataLoaders(WinDataLoaders, ImageDataLoaders):
 class WinSegmentationDataLoaders(WinDataLoaders, SegmentationDataLoaders):
     "`SegmentationDataLoaders` that load in parallel on every OS."
 
+    __module__ = "winloaders"
     _stock = SegmentationDataLoaders
 
 
@@ -53,6 +55,7 @@ class WinSegmentationDataLoaders(WinDataLoaders, SegmentationDataLoaders):
 class WinTextDataLoaders(WinDataLoaders, TextDataLoaders):
     "`TextDataLoaders` that tokenize and load in parallel on every OS."
 
+    __module__ = "winloaders"
     _stock = TextDataLoaders
 
 
@@ -60,6 +63,7 @@ class WinTextDataLoaders(WinDataLoaders, TextDataLoaders):
 class WinTabularDataLoaders(WinDataLoaders, TabularDataLoaders):
     "`TabularDataLoaders` that take our options. They load serially, which is fastest."
 
+    __module__ = "winloaders"
     _stock = TabularDataLoaders
 
 
@@ -67,4 +71,5 @@ class WinTabularDataLoaders(WinDataLoaders, TabularDataLoaders):
 class WinCollabDataLoaders(WinDataLoaders, CollabDataLoaders):
     "`CollabDataLoaders` that take our options. They load serially, which is fastest."
 
+    __module__ = "winloaders"
     _stock = CollabDataLoaders

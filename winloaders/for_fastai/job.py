@@ -5,29 +5,27 @@
 # %% auto #0
 __all__ = ['LoaderJob']
 
-# %% ../../nbs/api/for_fastai/job.ipynb #83d0cff9
+# %% ../../nbs/api/for_fastai/job.ipynb #6c8a3694
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from fastai.data.load import DataLoader, SkipItemException, _FakeLoader
-from fastai.torch_core import to_device
 from fastcore.foundation import L
 from fasttransform import Pipeline
 from plum import Function
 
+from .. import features
 from ..core.inspection.objects import loaded_types, set_variables, variables_of
 from ..core.inspection.user_code import is_users
 from ..core.job.job import SKIPPED, Job, rows_in, source_in
-from ..core.job.seeding import trains_on_ranks
 from ..core.stock_class import stock_class
-from .users_patches import implementations, is_patch, name_of_step, overrides, users_patches
+from .users_patches import implementations, is_patch, overrides, users_patches
 from ..for_torch.frameworks import framework_reducers
 from ..for_torch.job import in_memory
-from ..images.stored import store_for
 from ..options import Options
 
-# %% ../../nbs/api/for_fastai/job.ipynb #6e626c11
+# %% ../../nbs/api/for_fastai/job.ipynb #b44c6143
 _MAIN_ONLY = {"after_batch", "before_iter", "after_iter", "get_idxs", "shuffle_fn", "sample", "fake_l", "it"}
 _RECORDS = {"_DataLoader__idxs", "__stored_args__"}  # of the epoch's order, and in older fastcores of the arguments
 
@@ -57,49 +55,8 @@ def _does_nothing(loader: DataLoader, name: str) -> bool:
     hook = vars(loader).get(name)
     return not hook.fs if type(hook) is Pipeline else not overrides(loader, name)
 
-
-def _timed(pipeline: Any, value: Any, lap: Callable[[str], None]) -> Any:
-    if type(pipeline) is not Pipeline:
-        value = pipeline(value)
-        lap(name_of_step(pipeline))
-        return value
-    for step in pipeline.fs:
-        value = step(value, split_idx=pipeline.split_idx)
-        lap(name_of_step(step))
-    return value
-
-
-def _image_steps(loader: DataLoader, options: Options, stacked: bool) -> tuple[Any, str]:
-    "The `ImageSteps` that make the items of `loader`, or else why there are none."
-    if "fastai.vision.core" not in sys.modules:  # and other users are spared its import
-        return None, "no step is one that we know"
-    from winloaders.images.fastai_steps import ImageSteps
-
-    images = ImageSteps(loader, options.fast_images, store_for(options), stacked)
-    return None if images.obstacle else images, images.obstacle
-
-# %% ../../nbs/api/for_fastai/job.ipynb #9a2c56e5
-class _TimedJob(Job):
-    "The part of a `LoaderJob` that times its stages."
-
-    loader: Any
-    images: Any
-
-    def timed_item(self, index: Any, lap: Callable[[str], None]) -> Any:
-        if overrides(self.loader, "do_item"):
-            return super().timed_item(index, lap)
-        item = (self.images or self.loader).create_item(index)
-        lap("opening")
-        return self.images.after_item(item, lap) if self.images else _timed(self.loader.after_item, item, lap)
-
-    def timed_batch_steps(self, batch: Any, lap: Callable[[str], None]) -> Any:
-        if self.loader.device is not None:
-            batch = to_device(batch, self.loader.device)
-            lap("copying to the device")
-        return _timed(self.loader.after_batch, batch, lap)
-
-# %% ../../nbs/api/for_fastai/job.ipynb #7ec325a0
-class LoaderJob(_TimedJob):
+# %% ../../nbs/api/for_fastai/job.ipynb #fecf4380
+class LoaderJob(Job):
     "The work of a fastai loader."
 
     def __init__(self, loader: DataLoader, options: Options | None = None, runs_wif: bool = True) -> None:
@@ -108,7 +65,7 @@ class LoaderJob(_TimedJob):
         self.plain_collation = not collates and _does_nothing(loader, "before_batch")
         self.regroups = overrides(loader, "chunkify")
         stacked = self.plain_collation and not (self.regroups or loader.prebatched)
-        self.images, self.why_no_images = _image_steps(loader, options or Options(), stacked)
+        self.images, self.why_no_images = features.fastai_images(loader, options or Options(), stacked)
         picks = any(is_patch(getattr(step, "__func__", step)) for step in (loader.get_idxs, loader.shuffle_fn))
         self.own_sampler = picks or overrides(loader, "sample")
         makes = overrides(loader, "do_item") or overrides(loader, "create_item")
@@ -117,9 +74,9 @@ class LoaderJob(_TimedJob):
             and _does_nothing(loader, "after_item")
             and (type(loader.dataset) is L or in_memory(loader.dataset))
         )
-        self.skips_errors = bool(options and options.skip_errors)
-        self.drop_last, self.on_ranks = loader.drop_last, self.skips_errors and trains_on_ranks()
-        self.in_memory = plain_items and self.plain_collation and not (self.regroups or self.skips_errors)
+        self.on_error = features.error_policy(options)
+        self.drop_last = loader.drop_last
+        self.in_memory = plain_items and self.plain_collation and not (self.regroups or self.on_error.skips)
         if isinstance(loader, loaded_types("fastai.tabular.core.TabDataLoader")):
             self.why_not_split = "A tabular batch is one slice of a table, cheaper to make than to move."
         elif overrides(loader, "create_batches"):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tokenizer_with', 'tokenizing_on_workers']
 
-# %% ../../nbs/api/for_fastai/tokenizing.ipynb #ad23d94b
+# %% ../../nbs/api/for_fastai/tokenizing.ipynb #c4abde6b
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ..core import loader as loading
 from ..core.job.job import Job, source_in
+from ..core.loader import load_epoch
 from ..core.planning.planner import Planner
 from ..options import Options
 
-# %% ../../nbs/api/for_fastai/tokenizing.ipynb #48020c2b
+# %% ../../nbs/api/for_fastai/tokenizing.ipynb #a33d9c8c
 _TEXTS_PER_TASK = 256
 
 
@@ -61,7 +61,7 @@ def tokenizer_with(options: Options) -> Any:
         places = range(len(job.texts))
         groups = (places[start : start + _TEXTS_PER_TASK] for start in places[::_TEXTS_PER_TASK])
         planner = Planner(replace(options, timeout=0))
-        batches = loading.load(planner, job, groups, seed=0, workers=n_workers != 0 and job.length() > 1)
+        batches = load_epoch(planner, job, groups, seed=0, workers=n_workers != 0 and job.length() > 1)
         return enumerate(tokens for batch in batches for tokens in batch)
 
     return parallel_tokenize

@@ -5,69 +5,36 @@
 # %% auto #0
 __all__ = ['Item', 'WinTorchDL', 'has_own_iterator', 'torch_planner', 'convert_torch', 'with_planner']
 
-# %% ../../nbs/api/for_torch/loader.ipynb #7680166d
+# %% ../../nbs/api/for_torch/loader.ipynb #cd162d8d
 import inspect
 from collections.abc import Callable, Sized
-from functools import cache, partial
+from functools import cache
 from operator import attrgetter
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..core.loader import TimesWorkers
+from .. import features
+from ..core.epoch.order import OrderSources
 from ..core.planning.plan import plan_for
 from ..core.planning.planner import Planner
 from ..core.stock_class import PicklesAsStock, stock_class
 from ..core.system.machine import Machine
-from winloaders.for_torch.frameworks import (
-    WITHOUT_WORKERS,
-    Count,
-    WorkerSetting,
-    is_persistent,
-    is_prepared,
-    load_lightnings_states,
-)
-from .iterator import order_sources
-from .job import TorchJob, folder_images, torch_job
+from .feature_methods import ResumableLoader, TimesWorkers, carrying_state, planner_for_a_copy
+from .frameworks import WITHOUT_WORKERS, Count, WorkerSetting, is_persistent, is_prepared
+from .iterator import order_sources, torch_job
+from .job import TorchJob
 from .own_iterator import our_iterator, own_iterator
-from ..options import FAST_IMAGES_ADVICE, Options, resolve, shows_options
-from ..resume.position import Sources
-from ..resume.state_dict import ResumableLoader, carrying_state
+from ..options import Options, resolve, shows_options
 
-# %% ../../nbs/api/for_torch/loader.ipynb #8bac9f1b
+# %% ../../nbs/api/for_torch/loader.ipynb #3a3e55c8
 Item = TypeVar("Item", covariant=True)
 
-
-class _OnEngine(ResumableLoader):
-    "What the engine asks of a torch loader."
-
-    def _first_group(self: Any) -> Any:
-        return next(iter(self._as_job().groups(iter(self._index_sampler))))
-
-    def _as_job(self: Any) -> TorchJob:
-        return torch_job(self, self._planner)
-
-    def _image_advice(self: Any, stage: str) -> str:
-        options = self._planner.options
-        images, _ = folder_images(self.dataset, options)
-        if images and stage == "opening" and not options.cache_images:
-            return "Pass cache_images=True: it decodes each photo once, and keeps it on disk."
-        return FAST_IMAGES_ADVICE if images and images.resizes and not options.fast_images else ""
-
-    def _sources(self: Any) -> Sources:
-        return order_sources(self, self._planner)
-
-    def _shape(self: Any) -> dict[str, int | None]:
-        shape = {"batch size": getattr(self.batch_sampler, "batch_size", None)}
-        if isinstance(self.dataset, IterableDataset):
-            return {**shape, "number of workers": self.num_workers}
-        length = len(self.dataset) if isinstance(self.dataset, Sized) else None
-        return {**shape, "dataset length": length, "number of batches": self._as_job().length()}
-
-# %% ../../nbs/api/for_torch/loader.ipynb #44b2ecb1
-class WinTorchDL(_OnEngine, TimesWorkers, PicklesAsStock, DataLoader[Item]):
+# %% ../../nbs/api/for_torch/loader.ipynb #7dd04279
+class WinTorchDL(ResumableLoader, TimesWorkers, PicklesAsStock, DataLoader[Item]):
     "A torch `DataLoader` that loads in parallel on every OS."
 
+    __module__ = "winloaders"  # which is what a pickle names
     _stock = DataLoader
     _not_deep_copied = ("_planner",)
     num_workers: Any = WorkerSetting()
@@ -85,7 +52,7 @@ class WinTorchDL(_OnEngine, TimesWorkers, PicklesAsStock, DataLoader[Item]):
         if isinstance(count, Count):  # a framework is building a loader like another
             del chosen["num_workers"]
             chosen = {name: value for name, value in chosen.items() if value != getattr(Options, name)}
-        self._planner = Planner(resolve(chosen, getattr(count, "options", None), stream))
+        self._planner = features.new_planner(resolve(chosen, getattr(count, "options", None), stream))
         given = {name: value for name, value in given.items() if name not in ("self", "multiprocessing_context")}
         super().__init__(**given, num_workers=1)  # torch refuses `prefetch_factor` without workers
         self._adopt(self._planner)
@@ -93,8 +60,10 @@ class WinTorchDL(_OnEngine, TimesWorkers, PicklesAsStock, DataLoader[Item]):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("num_workers", "timeout") and "_iterator" in vars(self):
             options = resolve({name: value}, self._planner.options, isinstance(self.dataset, IterableDataset))
-            planner = Planner(options, self._planner)
-            planner.bookmark, planner.order = self._planner.bookmark, self._planner.order
+            planner = features.new_planner(options, self._planner)
+            planner.position = self._planner.position
+            planner.base_seed = self._planner.base_seed
+            planner.held_generators = self._planner.held_generators
             vars(self)[name] = value
             self._adopt(planner)
         else:
@@ -110,7 +79,7 @@ class WinTorchDL(_OnEngine, TimesWorkers, PicklesAsStock, DataLoader[Item]):
         "The plan caps the count, and says why."
 
     def __iter__(self) -> Any:
-        load_lightnings_states()
+        features.load_lightnings_states()
         build, planner_of = type(self)._get_iterator, attrgetter("_planner")
         if build is WinTorchDL._get_iterator:
             return our_iterator(self, planner_of)
@@ -127,15 +96,24 @@ class WinTorchDL(_OnEngine, TimesWorkers, PicklesAsStock, DataLoader[Item]):
             raise TypeError(f"Expected a torch DataLoader, not a {type(dl).__name__}. For fastai's, use WinDL.from_dl.")
         return carrying_state(dl, convert_torch(dl, options))
 
-    def _benchmark(self, strategies: list[str] | None, counts: list[int] | None, seconds: float, model: Any) -> Any:
-        from winloaders.profiling.benchmark import time_workers
-        from winloaders.profiling.stages import on_a_copy  # which imports pandas
+    def _as_job(self) -> TorchJob:
+        return torch_job(self, self._planner)
 
-        if isinstance(self.dataset, IterableDataset):  # more workers might only repeat its records
-            counts = counts or [self.num_workers]
-        copy = convert_torch(self, {})
-        with on_a_copy(copy) as guarded:
-            return time_workers(copy, partial(convert_torch, copy), guarded, strategies, counts, seconds, model)
+    def _sources(self) -> OrderSources:
+        return order_sources(self, self._planner)
+
+    def _shape(self) -> dict[str, int | None]:
+        shape = {"batch size": getattr(self.batch_sampler, "batch_size", None)}
+        if isinstance(self.dataset, IterableDataset):
+            return {**shape, "number of workers": self.num_workers}
+        length = len(self.dataset) if isinstance(self.dataset, Sized) else None
+        return {**shape, "dataset length": length, "number of batches": self._as_job().length()}
+
+    def _benchmark(self, strategies: list[str] | None, counts: list[int] | None, seconds: float, model: Any) -> Any:
+        return features.benchmark(self, strategies, counts, seconds, model)
+
+    def _image_advice(self, stage: str) -> str:
+        return features.folder_suggestion(self.dataset, self._planner.options, stage)
 
     def _as_pickled(self) -> tuple[type, dict[str, Any]]:
         state = {name: value for name, value in _own_variables(self).items() if name != "_planner"}
@@ -146,12 +124,12 @@ class WinTorchDL(_OnEngine, TimesWorkers, PicklesAsStock, DataLoader[Item]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         "Only a user's subclass is unpickled as itself."
         vars(self).update(state)
-        self._adopt(Planner(Options(**vars(self).pop("_options"))))
+        self._adopt(features.new_planner(Options(**vars(self).pop("_options"))))
 
     def _finish_copy(self, original: Any) -> None:
-        self._adopt(original._planner.for_a_copy())
+        self._adopt(planner_for_a_copy(original._planner))
 
-# %% ../../nbs/api/for_torch/loader.ipynb #a2d2c284
+# %% ../../nbs/api/for_torch/loader.ipynb #f839b794
 def has_own_iterator(loader: DataLoader[Any]) -> bool:
     "Does the class of `loader` have another `_get_iterator` than torch's and ours?"
     return type(loader)._get_iterator not in (DataLoader._get_iterator, WinTorchDL._get_iterator)
@@ -164,7 +142,7 @@ def torch_planner(loader: DataLoader[Any], given: dict[str, Any], relative: Plan
     keeps_count = stream or (count and has_own_iterator(loader))  # which decides the batches, or the checkpoints
     base = getattr(count, "options", Options(num_workers=count if keeps_count else None, timeout=loader.timeout))
     own = vars(loader).get("_planner")
-    planner = Planner(resolve(given, base, stream), relative or own)
+    planner = features.new_planner(resolve(given, base, stream), relative or own)
     was_zero = own.replaces_zero if own else not count and not isinstance(count, Count)
     planner.replaces_zero = was_zero and given.get("num_workers") is None and not stream
     return planner

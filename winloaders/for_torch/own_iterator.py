@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['our_iterator', 'own_iterator']
 
-# %% ../../nbs/api/for_torch/own_iterator.ipynb #ceb3fdfc
+# %% ../../nbs/api/for_torch/own_iterator.ipynb #1210ef20
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +13,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from .. import features
 from ..core.epoch.epoch import Epoch
 from ..core.epoch.pinning import pinner
 from ..core.inspection.digest import digest
@@ -27,7 +28,7 @@ from .iterator import TorchBatches
 from .job import LoaderIterator, TorchJob
 from .relay import NoProcesses, Relay, Unfit
 
-# %% ../../nbs/api/for_torch/own_iterator.ipynb #9e303e11
+# %% ../../nbs/api/for_torch/own_iterator.ipynb #31f62af3
 _CONTEXT = "_DataLoader__multiprocessing_context"
 _building: dict[int, Planner] = {}  # by the `id` of each loader whose own `_get_iterator` is running
 _wrapped: set[int] = set()  # those of them that have asked for torch's
@@ -72,8 +73,7 @@ def own_iterator(loader: DataLoader[Any], planner_of: Callable[[Any], Planner], 
         _wrapped.discard(id(loader))
         if is_own:
             warn_if_nothing_skips(planner, "The loader has an iterator of its own.")
-            for problem in TorchJob(loader).image_problems(planner.options):
-                planner.warn_once(problem)
+            features.warn_of_idle_folder_options(TorchJob(loader), planner)
 
 
 def _on_relay(loader: DataLoader[Any], planner: Planner, build: Any, count: int) -> Any:

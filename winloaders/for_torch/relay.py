@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Unfit', 'NoProcesses', 'Relay']
 
-# %% ../../nbs/api/for_torch/relay.ipynb #13c58b87
+# %% ../../nbs/api/for_torch/relay.ipynb #6a93086c
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -23,12 +23,12 @@ from ..core.job.job import Job
 from ..core.job.runner import Runner
 from ..core.planning.causes import SHARING, Cause
 from ..core.planning.planner import Planner
+from ..core.workers.executor import Executor
 from ..core.workers.messages import Failure
-from ..core.workers.pool import Executor
 from ..core.workers.supervisor import Supervisor
 from ..errors import WorkerError
 from .frameworks import framework_reducers
-from .job import WorkerGlobals
+from .stateful_job import WorkerGlobals
 
 # %% ../../nbs/api/for_torch/relay.ipynb #1586d912
 class _NothingToClose:

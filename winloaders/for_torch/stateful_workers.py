@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Setup', 'Fetch', 'Fetched', 'Turns', 'stateful_batches', 'fetch_here']
 
-# %% ../../nbs/api/for_torch/stateful_workers.ipynb #63ed968e
+# %% ../../nbs/api/for_torch/stateful_workers.ipynb #a4f2f590
 import os
 import warnings
 from collections import deque
@@ -20,26 +20,24 @@ from ..core.epoch.epoch import Attempt, Epoch, with_fallback
 from ..core.epoch.pinning import pinned
 from ..core.epoch.tasks import TaskQueue
 from ..core.job.breakpoints import passed
+from ..core.job.error_policy import ErrorLog
 from ..core.job.job import SKIPPED, Job, Raised, Task, TaskResult
 from ..core.job.runner import Runner, explain_worker_info
-from ..core.planning.announcements import warn_of_difference
 from ..core.planning.causes import RuledOut
+from ..core.workers.executor import Executor
 from ..core.workers.messages import Failure
-from ..core.workers.pool import Executor
 from ..core.workers.supervisor import Supervisor
 from ..core.workers.transport import ReplyTable
-from ..errors import WorkerError
-from ..resume.position import Reached, Trail
-from ..skipping.skips import Skips
+from ..errors import WorkerError, warn_of_difference
 
-# %% ../../nbs/api/for_torch/stateful_workers.ipynb #59c248dd
+# %% ../../nbs/api/for_torch/stateful_workers.ipynb #25a42fdb
 @dataclass(frozen=True)
 class Setup:
     "What a worker, or the main process in place of workers, begins an epoch with."
 
     seed: int  # torch's base seed
     shared_seed: int | None = None  # for a DataPipe, which must shuffle alike in all
-    trail: Trail = Trail()  # to resume from
+    state: Any = None  # to resume from. Only the job's `StateKeeper` looks into it
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,37 +61,41 @@ class Fetch:
 
 @dataclass
 class Fetched(TaskResult):
-    trail: Trail = Trail()  # what this batch adds to the worker's
+    state: Any = None  # what this batch adds to the worker's. It has a `then(later)` that joins two
     was_set_up: bool = False  # in this turn, so it had no state from an earlier epoch
 
 
 class Turns:
-    "Whose turn it is, and each worker's trail up to its latest batch that was handed out."
+    "Whose turn it is, and each worker's state as of its latest batch that was handed out."
 
-    def __init__(self, setup: Setup, start: Reached, stream: bool) -> None:
+    def __init__(self, setup: Setup, stream: bool, states: Sequence[Any] = (), next_slot: int = 0) -> None:
         self.setup, self._stream = setup, stream
-        self.trails, self.next_slot = tuple(start.streams), start.turn
+        self.states, self.next_slot = list(states), next_slot
 
     def begin(self, workers: int) -> None:
-        if len(self.trails) != max(1, workers):
-            if self.trails and self._stream:
-                raise WorkerError(f"This stream was saved in {len(self.trails)} parts, so it needs that many workers.")
-            self.trails, self.next_slot = (Trail(),) * max(1, workers), 0
+        count = max(1, workers)
+        if len(self.states) != count:
+            if self.states and self._stream:
+                raise WorkerError(f"This stream was saved in {len(self.states)} parts, so it needs that many workers.")
+            self.states, self.next_slot = [None] * count, 0
 
     def fetch(self, slot: int, workers: int, turn: int, task: Task) -> Fetch:
-        return Fetch(slot, workers, turn, task.indices, None if turn else replace(self.setup, trail=self.trails[slot]))
+        setup = None if turn else replace(self.setup, state=self.states[slot])
+        return Fetch(slot, workers, turn, task.indices, setup)
 
-    def handed_out(self, slot: int, added: Trail) -> None:
-        self.trails = (*self.trails[:slot], self.trails[slot].then(added), *self.trails[slot + 1 :])
-        self.next_slot = (slot + 1) % len(self.trails)
+    def handed_out(self, slot: int, added: Any = None) -> None:
+        if added is not None:
+            earlier = self.states[slot]
+            self.states[slot] = added if earlier is None else earlier.then(added)
+        self.next_slot = (slot + 1) % len(self.states)
 
-# %% ../../nbs/api/for_torch/stateful_workers.ipynb #60ca8370
+# %% ../../nbs/api/for_torch/stateful_workers.ipynb #6436e26a
 def stateful_batches(epoch: Epoch, turns: Turns) -> Iterator[Any]:
     "The epoch's batches from worker processes, or from this one if there can't be any. One that fails is a `Raised`."
 
     def attempt(executor: Executor | None, size: int) -> Attempt:
         if executor is None:
-            yield from fetch_here(epoch.job, epoch.queue, turns, epoch.planner.skips, epoch.pin)
+            yield from fetch_here(epoch.job, epoch.queue, turns, epoch.planner.error_log, epoch.pin)
             epoch.queue.close()
             return Accept()
         with epoch.supervised(executor, size) as supervisor:
@@ -112,17 +114,17 @@ def stateful_batches(epoch: Epoch, turns: Turns) -> Iterator[Any]:
     yield from with_fallback(epoch, attempt)
 
 
-def _delivered(job: Job, skips: Skips, request: Fetch, made: Fetched, pin: Any) -> Any:
-    skips.note_used(made.used)
+def _delivered(job: Job, log: ErrorLog, request: Fetch, made: Fetched, pin: Any) -> Any:
+    log.note_used(made.used)
     try:
         for place, error in made.failed.items():
-            skips.note(job, request.indices[place], error.exception() if isinstance(error, Failure) else error)
+            log.note(job, request.indices[place], error.exception() if isinstance(error, Failure) else error)
     except Exception as error:
         return Raised(error)
     return pinned(made, pin) if made.collated else SKIPPED
 
 
-def fetch_here(job: Any, queue: TaskQueue, turns: Turns, skips: Skips, pin: Any) -> Iterator[Any]:
+def fetch_here(job: Any, queue: TaskQueue, turns: Turns, log: ErrorLog, pin: Any) -> Iterator[Any]:
     "Load as torch does with `num_workers=0`."
     turns.begin(workers=0)
     for turn in count():
@@ -139,10 +141,10 @@ def fetch_here(job: Any, queue: TaskQueue, turns: Turns, skips: Skips, pin: Any)
             made = Raised(error)
         if isinstance(made, Fetched) and made.stopped:
             return
-        turns.handed_out(0, made.trail if isinstance(made, Fetched) else Trail())
-        yield made if isinstance(made, Raised) else _delivered(job, skips, request, made, pin)
+        turns.handed_out(0, made.state if isinstance(made, Fetched) else None)
+        yield made if isinstance(made, Raised) else _delivered(job, log, request, made, pin)
 
-# %% ../../nbs/api/for_torch/stateful_workers.ipynb #4420a0ee
+# %% ../../nbs/api/for_torch/stateful_workers.ipynb #e671b4c5
 def _take_turns(epoch: Epoch, supervisor: Supervisor, turns: Turns) -> Attempt:
     turns.begin(workers := supervisor.session.size)
     counts, active, window = [count() for _ in range(workers)], deque(range(workers)), deque[Fetch]()
@@ -162,7 +164,7 @@ def _take_turns(epoch: Epoch, supervisor: Supervisor, turns: Turns) -> Attempt:
         if isinstance(outcome, Failure):
             if outcome.parts.get("__class__") is WorkerError:
                 raise outcome.exception()
-            turns.handed_out(request.slot, Trail())
+            turns.handed_out(request.slot)
             yield Raised(outcome.exception())
             continue
         if not isinstance(outcome, Fetched):
@@ -171,9 +173,9 @@ def _take_turns(epoch: Epoch, supervisor: Supervisor, turns: Turns) -> Attempt:
         if outcome.was_set_up and epoch.job.persistent:
             _notice_loss(epoch, supervisor, request.slot)
         if not outcome.stopped:
-            turns.handed_out(request.slot, outcome.trail)
+            turns.handed_out(request.slot, outcome.state)
             epoch.planner.usage.workers_delivered = True
-            yield _delivered(epoch.job, epoch.planner.skips, request, outcome, epoch.pin)
+            yield _delivered(epoch.job, epoch.planner.error_log, request, outcome, epoch.pin)
         elif request.slot in active:
             active.remove(request.slot)
 

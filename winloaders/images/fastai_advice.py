@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['warn_of_idle_options', 'suggestion', 'time_options']
 
-# %% ../../nbs/api/images/fastai_advice.ipynb #d49be06c
+# %% ../../nbs/api/images/fastai_advice.ipynb #13346b48
 import statistics
 import tempfile
 import time
@@ -20,8 +20,9 @@ from ..core.inspection.graph import ObjectGraph
 from ..core.job.seeding import GLOBAL_GENERATORS, default_generators, preserved
 from ..core.planning.planner import Planner
 from ..for_fastai.job import LoaderJob
+from .advice import FAST_IMAGES_ADVICE
 from .stored import problems_of_store
-from ..options import FAST_IMAGES_ADVICE, Options
+from ..options import Options
 
 # %% ../../nbs/api/images/fastai_advice.ipynb #33eea5b2
 def _problems(job: LoaderJob, options: Options, why_zero: str) -> list[str]:

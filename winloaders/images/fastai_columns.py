@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['created_by', 'steps_of', 'source_of', 'category', 'only_looks_up']
 
-# %% ../../nbs/api/images/fastai_columns.ipynb #f6dc3db8
+# %% ../../nbs/api/images/fastai_columns.ipynb #5ff75d9c
 from contextlib import suppress
 from types import MethodType
 from typing import Any
@@ -19,8 +19,9 @@ from fastcore.foundation import L
 from fasttransform import Pipeline, Transform
 
 from ..core.inspection.digest import digest
-from ..for_fastai.users_patches import changed_in, has_own_code, implementations
+from ..for_fastai.users_patches import implementations
 from .fastai_image import KINDS
+from .unpatched import changed_in, has_own_code
 
 # %% ../../nbs/api/images/fastai_columns.ipynb #0e91da4c
 def created_by(step: Any) -> Any:

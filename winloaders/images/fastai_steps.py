@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageSteps']
 
-# %% ../../nbs/api/images/fastai_steps.ipynb #1e7ae912
+# %% ../../nbs/api/images/fastai_steps.ipynb #2fd6a367
 import copy
 import io
 from collections.abc import Callable, Iterator
@@ -31,12 +31,13 @@ from PIL import Image
 
 from ..cache.store import Store
 from ..core.job.thread_rng import own_generators
-from ..for_fastai.users_patches import changed_in, has_own_code, is_stock, name_of_step, overrides
+from ..for_fastai.users_patches import name_of_step, overrides
 from .decoding import Pixels, Shrinking, read, reduction_of
 from .fastai_columns import category, created_by, only_looks_up, source_of, steps_of
 from .fastai_image import KINDS, Photo, photo, shrinking_of
 from .resizing import HAS_VECTORS, write_test_photo
 from .stored import ImageEntry
+from .unpatched import changed_in, has_own_code, is_stock
 
 # %% ../../nbs/api/images/fastai_steps.ipynb #2908ad7b
 _agreed: "WeakKeyDictionary[Any, dict[object, bool]]" = WeakKeyDictionary()  # by a step of each pipeline
@@ -113,9 +114,9 @@ class _Finished:
     def as_tensor(self) -> Any:
         return torch.from_numpy(self.planes).as_subclass(self.kind._tensor_cls)
 
-# %% ../../nbs/api/images/fastai_steps.ipynb #ac568fed
-class _KnownSteps:
-    "The steps of `loader` that have shortcuts, and any `obstacle` to those."
+# %% ../../nbs/api/images/fastai_steps.ipynb #2feca2f4
+class ImageSteps:
+    "Makes the items of `loader`, unless there is an `obstacle`."
 
     def __init__(self, loader: Any, fast: bool = False, store: Store | None = None, stacked: bool = False) -> None:
         self.loader, self.fast, self.store = loader, fast, store
@@ -193,10 +194,6 @@ class _KnownSteps:
                 pixels = file.width * file.height // (reductions[-1] if self.fast else 1) ** 2
             size += pixels * len(kind._open_args["mode"])
         return max(reductions), size
-
-# %% ../../nbs/api/images/fastai_steps.ipynb #7630e708
-class ImageSteps(_KnownSteps):
-    "Makes the items of `loader`, unless there is an `obstacle`."
 
     def create_item(self, index: Any) -> Any:
         if not (self.readers and type(self.loader.dataset) is Datasets and is_indexer(index)):

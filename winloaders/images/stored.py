@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['store_for', 'problems_of_store', 'ImageEntry']
 
-# %% ../../nbs/api/images/stored.ipynb #e62fe894
+# %% ../../nbs/api/images/stored.ipynb #6c94469a
 import os
 import pickle
 import time
@@ -17,7 +17,8 @@ import numpy as np
 import PIL
 from PIL import Image, ImageFile
 
-from ..cache.store import Store, file_version, wait_until_settled
+from ..cache.store import Store
+from ..core.system.file_versions import file_version, wait_until_settled
 from ..options import Options
 
 # %% ../../nbs/api/images/stored.ipynb #b455d115

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ResumeCallback']
 
-# %% ../../nbs/api/resume/callback.ipynb #45d964d1
+# %% ../../nbs/api/resume/callback.ipynb #1d37d0a5
 import sys
 import time
 import weakref
@@ -18,10 +18,10 @@ from fastai.learner import Learner
 from fastai.torch_core import num_distrib
 
 from ..for_fastai.auto_workers import AutoWorkersCallback, PicklesAsPlain
+from ..for_torch.feature_methods import ResumableLoader
 from .experiment import Experiment
 from .fit import Fit
 from .run_of_fits import run_of
-from .state_dict import ResumableLoader
 from .training_state import record_of, restore_record
 
 # %% ../../nbs/api/resume/callback.ipynb #a35ad9d7
@@ -54,7 +54,7 @@ def _on_engine(learn: Learner, loader: Any) -> Any:
 def _loaders_of(learn: Learner) -> dict[str, Any]:
     return {name: _on_engine(learn, loader) for name, loader in zip(("train", "valid"), learn.dls.loaders)}
 
-# %% ../../nbs/api/resume/callback.ipynb #a7e06234
+# %% ../../nbs/api/resume/callback.ipynb #2c5c62b1
 def _check_interval(name: str, value: Any, kind: Any) -> None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not value > 0):
         raise ValueError(f"{name}={value!r} is not valid. Use a positive number, or None.")
@@ -63,6 +63,7 @@ def _check_interval(name: str, value: Any, kind: Any) -> None:
 class ResumeCallback(PicklesAsPlain):
     "Saves the fit as it goes. Run the same script again after a kill, and it goes on from the last saved batch."
 
+    __module__ = "winloaders"  # which is what a pickle names
     order = 1000  # after every other callback has done its part
     _not_deep_copied = ("_fit", "_search")
 

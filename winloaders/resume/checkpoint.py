@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Entry', 'Save', 'ANOTHER_NAME', 'Damaged', 'write_whole', 'Checkpoint']
 
-# %% ../../nbs/api/resume/checkpoint.ipynb #d1df6ebe
+# %% ../../nbs/api/resume/checkpoint.ipynb #98786501
 import os
 import re
 import time
@@ -22,7 +22,7 @@ import psutil
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..cache.store import file_version
+from ..core.system.file_versions import file_version
 from .format_1 import migrated
 from .plain_data import revived
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Written', 'MOST_COPIES', 'ModelFiles', 'AppendedLogs']
 
-# %% ../../nbs/api/resume/outputs.ipynb #6e18ad8e
+# %% ../../nbs/api/resume/outputs.ipynb #62ebcf99
 import os
 from collections import deque
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from fastai.callback.progress import CSVLogger
 from fastai.learner import Learner
 from xxhash import xxh3_128
 
-from ..cache.store import file_version
+from ..core.system.file_versions import file_version
 from .checkpoint import Checkpoint, Entry, write_whole
 
 # %% ../../nbs/api/resume/outputs.ipynb #b66d95eb

@@ -5,22 +5,23 @@
 # %% auto #0
 __all__ = ['TrialDiffers', 'Restorer']
 
-# %% ../../nbs/api/resume/restoring.ipynb #19ee583b
+# %% ../../nbs/api/resume/restoring.ipynb #f0ce0081
 from contextlib import suppress
 from typing import Any
 
 from fastai.learner import Learner
 
+from ..core.job.seeding import read_random, write_random
 from .checkpoint import Save
 from .experiment import optimizer_name
 from .memory import CantRestore, Memory, changes, load_weights, undoing
 from .plain_data import revived
-from .position import read_random, write_random
 from .saving import Loaders, Saver
+from .state_dict import check_state, restore_pipeline
 from .training_state import record_of, restore_record, restore_training, training_state
 from .trial import try_again
 
-# %% ../../nbs/api/resume/restoring.ipynb #204d07d9
+# %% ../../nbs/api/resume/restoring.ipynb #92f85383
 class TrialDiffers(CantRestore):
     "The trial of a save has come out differently."
 
@@ -62,7 +63,7 @@ class Restorer:
             raise TrialDiffers(f"the {steps[0]} came out differently")
         try:
             for name, state in save.get("loaders", {}).items():
-                loaders[name]._check_state(state)
+                check_state(loaders[name], state)
             self._saver.files.put_back(save.get("files", {}))
         except ValueError as error:
             raise CantRestore(f"its save doesn't fit ({str(error).partition('. ')[0]})") from error
@@ -97,7 +98,6 @@ def _restore_loader(loader: Any, state: dict[str, Any]) -> None:
     if state["epoch"]:
         loader.load_state_dict(state)
     else:
-        loader._planner.bookmark.restore(state, loader._sources())
-        loader._restore_held(state)
-        loader._planner.skips.load(state.get("skipped", []))
-    loader._planner.bookmark.resumed = False  # the script makes every other call again, as it did before
+        loader._planner.position.restore(state, loader._sources())
+        restore_pipeline(loader, state)
+    loader._planner.position.resumed = False  # the script makes every other call again, as it did before

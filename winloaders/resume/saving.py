@@ -5,24 +5,25 @@
 # %% auto #0
 __all__ = ['Loaders', 'Saver']
 
-# %% ../../nbs/api/resume/saving.ipynb #05aaf641
+# %% ../../nbs/api/resume/saving.ipynb #38f614f8
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from fastai.learner import Learner
 
-from ..core.planning.announcements import warn
+from ..core.job.seeding import read_random
+from ..errors import warn
 from .checkpoint import Checkpoint, Save
 from .experiment import optimizer_name
 from .memory import Memories, changes, holders_of
 from .outputs import ModelFiles
 from .plain_data import plain, tag_of
-from .position import read_random
+from .state_dict import state_of
 from .training_state import device_of, not_finite, record_of, training_state
 from .trial import try_out
 
-# %% ../../nbs/api/resume/saving.ipynb #9129a384
+# %% ../../nbs/api/resume/saving.ipynb #55e326db
 Loaders = Callable[[], dict[str, Any]]  # gives those that the Learner has now, since a callback may replace them
 
 
@@ -54,7 +55,9 @@ class Saver:
             "optimizer's name": optimizer_name(learn),
             "memory": memory,
             "position": None if finished else (learn.epoch, learn.iter + 1),
-            "loaders": {name: loader._state(finished or name != "train") for name, loader in self._loaders().items()},
+            "loaders": {
+                name: state_of(loader, finished or name != "train") for name, loader in self._loaders().items()
+            },
             "random": read_random(),
             "record": record_of(learn),
             "rows": plain(self.rows),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Outcome', 'BATCH_ITEMS', 'TRAINING_ITEMS', 'try_out', 'has_loss', 'try_again']
 
-# %% ../../nbs/api/resume/trial.ipynb #2dee40ea
+# %% ../../nbs/api/resume/trial.ipynb #4541abe0
 import copy
 import itertools
 import math
@@ -35,15 +35,22 @@ from ..core.inspection.graph import ObjectGraph
 from ..core.inspection.objects import variables_of
 from ..core.inspection.user_code import is_users
 from ..core.job.job import SKIPPED
-from ..core.job.runner import sharing_lock
-from ..core.job.seeding import GENERATOR_TYPES, GLOBAL_GENERATORS, Seeder, on_one_torch_thread, preserved
+from winloaders.core.job.seeding import (
+    GENERATOR_TYPES,
+    GLOBAL_GENERATORS,
+    Seeder,
+    on_one_torch_thread,
+    preserved,
+    read_random,
+    write_random,
+)
+from ..core.loader_copy import on_a_copy
 from ..core.pickling.handles import mapped_root
 from ..core.system.accelerator import started_accelerator
+from ..core.workers.threads.lock import sharing_lock
 from ..for_fastai.loader import convert
-from ..profiling.stages import on_a_copy
 from .memory import holders_of
 from .plain_data import plain, revived
-from .position import read_random, write_random
 from .sketch import Sketch, alike, as_array, sketch, without_folder
 from .training_state import device_of
 

@@ -5,51 +5,68 @@
 # %% auto #0
 __all__ = ['turn_on', 'enable', 'disable']
 
-# %% ../../nbs/api/run/enable.ipynb #40b970a7
+# %% ../../nbs/api/run/enable.ipynb #995504e2
 from collections.abc import Callable
 from functools import partial, wraps
-from importlib import import_module
 from typing import Any
 
 from wrapt import register_post_import_hook
 
 from ..core.system.versions import importing_fastai, require
 from ..options import shows_options
-from .patching import Counts, Switch, call
+from .patching import Counts, Patch, Switch
 
-# %% ../../nbs/api/run/enable.ipynb #1c67c6b4
-def _add_our_methods(switch: Switch, cls: type, on_engine: str) -> None:
-    switch.set(cls, "skipped", property(lambda loader: call(on_engine, loader).skipped))
-    switch.set(cls, "start_workers", lambda loader: call(on_engine, loader).start_workers())
-    switch.set(cls, "explain_workers", lambda loader: call(on_engine, loader).explain_workers())
+# %% ../../nbs/api/run/enable.ipynb #2f25ec0c
+def _torch_patches() -> Any:
+    "They import the engine, which waits until the program first iterates over a loader."
+    from winloaders.run import patch_torch
+
+    return patch_torch
 
 
-def _add_plan(switch: Switch, cls: type, on_engine: str) -> None:
+def _fastai_patches() -> Any:
+    "The same. When fastai is patched, the modules of fastai that these need are still being imported."
+    from winloaders.run import patch_fastai
+
+    return patch_fastai
+
+
+def _add_our_methods(switch: Switch, cls: type, on_engine: Callable[[Any], Any]) -> None:
+    switch.set(cls, "skipped", property(lambda loader: on_engine(loader).skipped))
+    switch.set(cls, "start_workers", lambda loader: on_engine(loader).start_workers())
+    switch.set(cls, "explain_workers", lambda loader: on_engine(loader).explain_workers())
+
+
+def _add_plan(switch: Switch, cls: type, on_engine: Callable[[Any], Any]) -> None:
     _add_our_methods(switch, cls, on_engine)
-    switch.set(cls, "_on_engine", lambda loader: call(on_engine, loader))
-    switch.set(cls, "plan", property(lambda loader: call(on_engine, loader).plan))
+    switch.set(cls, "_on_engine", on_engine)
+    switch.set(cls, "plan", property(lambda loader: on_engine(loader).plan))
 
 
 def _patch_torch(switch: Switch, torch: Any) -> None:
     require("torch")
     cls = torch.utils.data.DataLoader
-    switch.wrap(cls, "__iter__", "patch_torch.iterate")
-    switch.wrap(cls, "_get_iterator", "patch_torch.get_iterator")
-    overrides = {"__iter__": "patch_torch.subclass_iterate", "_get_iterator": "patch_torch.subclass_get_iterator"}
+    switch.wrap(cls, "__iter__", lambda *call: _torch_patches().iterate(*call))
+    switch.wrap(cls, "_get_iterator", lambda *call: _torch_patches().get_iterator(*call))
+    overrides: dict[str, Patch] = {
+        "__iter__": lambda *call: _torch_patches().subclass_iterate(*call),
+        "_get_iterator": lambda *call: _torch_patches().subclass_get_iterator(*call),
+    }
     switch.wrap_overrides(cls, overrides)
-    _add_plan(switch, cls, "patch_torch.on_engine")
+    _add_plan(switch, cls, lambda loader: _torch_patches().on_engine(Switch.current, loader))
 
 
 def _patch_loader(switch: Switch, module: Any) -> None:
     require("fastai")
-    switch.wrap(module.DataLoader, "__iter__", "patch_fastai.iterate")
-    switch.wrap(module.DataLoader, "one_batch", "patch_fastai.one_batch")
-    switch.wrap_overrides(module.DataLoader, {"__iter__": "patch_fastai.subclass_iterate"})
-    _add_plan(switch, module.DataLoader, "patch_fastai.on_engine")
+    cls = module.DataLoader
+    switch.wrap(cls, "__iter__", lambda *call: _fastai_patches().iterate(*call))
+    switch.wrap(cls, "one_batch", lambda *call: _fastai_patches().one_batch(*call))
+    switch.wrap_overrides(cls, {"__iter__": lambda *call: _fastai_patches().subclass_iterate(*call)})
+    _add_plan(switch, cls, lambda loader: _fastai_patches().on_engine(Switch.current, loader))
 
 
 def _patch_loaders(switch: Switch, module: Any) -> None:
-    _add_our_methods(switch, module.DataLoaders, "patch_fastai.all_on_engine")
+    _add_our_methods(switch, module.DataLoaders, lambda dls: _fastai_patches().all_on_engine(Switch.current, dls))
 
 
 def _patch_vision(switch: Switch, module: Any) -> None:
@@ -76,7 +93,7 @@ _FASTAI_PATCHES = {
     "fastai.text.core": _patch_text,
 }
 
-# %% ../../nbs/api/run/enable.ipynb #b45ca9d8
+# %% ../../nbs/api/run/enable.ipynb #26c4b787
 def _if_still_on(switch: Switch, patch: Callable[[Switch, Any], None], module: Any) -> None:
     if Switch.current is switch:
         patch(switch, module)
@@ -99,7 +116,7 @@ def enable(*, torch_loaders: bool = False, **options: Any) -> None:
     torch_loaders = torch_loaders or counts != "ignore"
     if not torch_loaders:
         with importing_fastai():  # so that a broken one is explained
-            import_module("fastai.data.core")
+            import fastai.data.core  # noqa: F401
     turn_on(switch, torch_loaders)
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['iterate', 'get_iterator', 'subclass_iterate', 'subclass_get_iterator', 'on_engine']
 
-# %% ../../nbs/api/run/patch_torch.ipynb #823b8155
+# %% ../../nbs/api/run/patch_torch.ipynb #31ee880f
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,8 @@ from ..core.loader import EngineLoader
 from ..core.planning.plan import WorkerPlan
 from ..core.planning.planner import Planner
 from ..for_torch.frameworks import Count
-from ..for_torch.job import TorchJob, torch_job
+from ..for_torch.iterator import torch_job
+from ..for_torch.job import TorchJob
 from ..for_torch.loader import has_own_iterator, torch_planner
 from ..for_torch.own_iterator import our_iterator, own_iterator
 from .patching import Switch

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['error_text', 'fails_again', 'file_behind', 'name_and_version', 'noting_files']
 
-# %% ../../nbs/api/skipping/broken_files.ipynb #30a93f2c
+# %% ../../nbs/api/skipping/broken_files.ipynb #a7f89875
 import os
 import re
 import sys
@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from ..cache.store import file_version
+from ..core.system.file_versions import file_version
 
 # %% ../../nbs/api/skipping/broken_files.ipynb #e6575757
 # Pillow also claims suffixes such as .h5 and .mpg, which it can name but not decode.

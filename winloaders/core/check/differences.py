@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['verdict_on_failure', 'patience', 'run_trial', 'Difference', 'Inquiry']
 
-# %% ../../../nbs/api/core/check/differences.ipynb #ea9d4ede
+# %% ../../../nbs/api/core/check/differences.ipynb #2a01f485
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -34,8 +34,8 @@ from winloaders.core.planning.causes import (
     writes_a_mapped_file,
 )
 from ..planning.rules import writable_maps
+from ..workers.executor import Executor
 from ..workers.messages import Unsendable, Used
-from ..workers.pool import Executor
 from ..workers.recovery import Crashed
 from ..workers.spawn.executor import renew_spawned
 from ..workers.supervisor import Stalled, Supervisor

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sample', 'Check', 'settle']
 
-# %% ../../../nbs/api/core/check/first_items.ipynb #07b9e0b0
+# %% ../../../nbs/api/core/check/first_items.ipynb #63fd97d8
 import time
 from contextlib import nullcontext
 from dataclasses import replace
@@ -20,14 +20,14 @@ from .requests import Order, Passes, Recorder, Reply, Trial
 from .verdicts import Accept, Demote, Recheck, Verdict
 from ..epoch.epoch import Attempt, Epoch
 from ..job.job import Task
-from ..planning.announcements import warn_of_difference
 from ..planning.causes import INHERITING, RuledOut, depends_on_order, zero_stays
 from ..planning.plan import Cost
 from ..system.machine import idle_seconds
-from ..workers.pool import Executor
+from ..workers.executor import Executor
 from ..workers.spawn.executor import renew_spawned
 from ..workers.supervisor import Supervisor
 from ..writes.places import Write
+from ...errors import warn_of_difference
 
 # %% ../../../nbs/api/core/check/first_items.ipynb #1f5f3116
 def _first_on_a_thread(epoch: Epoch, supervisor: Supervisor) -> Attempt:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scheduler']
 
-# %% ../../../nbs/api/core/epoch/scheduler.ipynb #22b6b9b3
+# %% ../../../nbs/api/core/epoch/scheduler.ipynb #418373d4
 import math
 from collections.abc import Generator
 from contextlib import closing
@@ -24,7 +24,7 @@ from .stalls import StallReporter
 from .tasks import assemble
 from ..planning.causes import ALL_WORKERS, Cause, RuledOut, depends_on_order, zero_stays
 from ..system.machine import Machine
-from ..workers.pool import Executor
+from ..workers.executor import Executor
 from ..workers.recovery import Crashed
 from ..workers.spawn.executor import spawned_are_importing
 from ..workers.supervisor import Supervisor
@@ -86,7 +86,7 @@ def _on_snapshot(epoch: Epoch, supervisor: Supervisor, check: Check, stream: Str
         supervisor.hangs.item_seconds = patience(epoch, traits)
     return (yield from stream.results())
 
-# %% ../../../nbs/api/core/epoch/scheduler.ipynb #27379c2c
+# %% ../../../nbs/api/core/epoch/scheduler.ipynb #cec87564
 class _Meter:
     "Keeps account of an epoch's work as it is handed out."
 
@@ -97,9 +97,9 @@ class _Meter:
 
     def count(self, result: Any) -> Any:
         task, made = result
-        self._epoch.planner.skips.note_used(made.used)
+        self._epoch.planner.error_log.note_used(made.used)
         for position, error in made.failed.items():
-            self._epoch.planner.skips.note(self._epoch.job, task.indices[position - task.start], error)
+            self._epoch.planner.error_log.note(self._epoch.job, task.indices[position - task.start], error)
             made.failed[position] = None  # an error's frames would keep the epoch alive
         self._epoch.advance_generators(made)
         self.seconds += made.seconds

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Cursor', 'TaskQueue', 'assemble']
 
-# %% ../../../nbs/api/core/epoch/tasks.ipynb #2cdcc3c3
+# %% ../../../nbs/api/core/epoch/tasks.ipynb #afad82c4
 import copy
 import itertools
 import math
@@ -20,7 +20,6 @@ import numpy as np
 
 from ..job.job import SKIPPED, Job, Task, TaskResult
 from ..writes.places import Write
-from ...skipping.skips import short_batch
 
 # %% ../../../nbs/api/core/epoch/tasks.ipynb #b0e97356
 @dataclass
@@ -139,7 +138,7 @@ class TaskQueue:
             self._tasks.append(Task(number, self._position, indices, whole and not self._loose, whole))
         self._position, self.batch_size = self._position + len(indices), max(self.batch_size, len(indices))
 
-# %% ../../../nbs/api/core/epoch/tasks.ipynb #670a9ca4
+# %% ../../../nbs/api/core/epoch/tasks.ipynb #d42574b0
 def assemble(
     job: Job, queue: TaskQueue, results: Iterator[tuple[Task, TaskResult]], collate: Any, make: Any
 ) -> Iterator[TaskResult]:
@@ -158,7 +157,7 @@ def assemble(
             items = [item for _, part in held for item in part.value]
             if any(part.failed for _, part in held):
                 indices = [index for part, _ in held for index in part.indices]
-                items = short_batch(job, items, indices, partial(_in_place_of, task, make))
+                items = job.on_error.short_batch(job, items, indices, partial(_in_place_of, task, make))
                 made = collate(cursor.number, items) if items else TaskResult(SKIPPED, collated=True)
             else:
                 made = collate(cursor.number, items)

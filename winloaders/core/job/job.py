@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SKIPPED', 'Job', 'Task', 'TaskResult', 'Raised', 'rows_in', 'source_in', 'describe_position']
 
-# %% ../../../nbs/api/core/job/job.ipynb #39913e3e
+# %% ../../../nbs/api/core/job/job.ipynb #71db1b26
 import operator
 import os
 import reprlib
@@ -18,16 +18,31 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from ..check.limits import SAMPLE_ITEMS
+from .error_policy import ErrorPolicy
 from ..planning.causes import Cause
 
-# %% ../../../nbs/api/core/job/job.ipynb #2ef60521
+# %% ../../../nbs/api/core/job/job.ipynb #f9ac8e00
 SKIPPED: Any = (
     object()
 )  # from `Job.make_item`, for an item to leave out; also in place of a batch that has no item left
 
+# %% ../../../nbs/api/core/job/job.ipynb #18e7a8ce
+class Job:
+    "A loader as the engine sees it. Each kind of loader has a subclass."
 
-class _Copyable:
-    "What it takes to give workers a snapshot of a job."
+    plain_collation = False  # none of the user's code collates, so a batch can be made in parts
+    regroups = False  # batches aren't cut at fixed places, so workers return items
+    processes_only = False  # workers have state: see `engine.stateful`
+    persistent = False  # workers keep their copy of it, until the main process changes its own
+    needs_every_part = False  # it can't go on elsewhere in mid-epoch, so it gets no stand-ins
+    without_processes: Cause | None = None  # why threads can't take their place
+    in_memory = False  # it only looks items up in memory, and draws no random numbers
+    why_not_split = ""  # why the work can't be divided, if it can't
+    own_sampler = False  # code that we don't know picks the indices, and might change the job as it does
+    sample_size = SAMPLE_ITEMS  # how many items the check compares
+    on_error = ErrorPolicy()  # may leave out an item that raises
+    drop_last = False  # the loader's option: the program can't use a short batch
+    prefetch = 2  # batches for each worker
 
     def overrides(self) -> dict[type, Callable[[Any], Any]]:
         "Reducers for the objects of which workers get only a part."
@@ -56,25 +71,6 @@ class _Copyable:
     def lock_stage(self, name: str, lock: Any) -> None:
         "Make this copy of the job run the stage `name` under `lock`."
         raise NotImplementedError
-
-# %% ../../../nbs/api/core/job/job.ipynb #b832f0be
-class Job(_Copyable):
-    "A loader as the engine sees it. Each kind of loader has a subclass."
-
-    plain_collation = False  # none of the user's code collates, so a batch can be made in parts
-    regroups = False  # batches aren't cut at fixed places, so workers return items
-    processes_only = False  # workers have state: see `engine.stateful`
-    persistent = False  # workers keep their copy of it, until the main process changes its own
-    needs_every_part = False  # it can't go on elsewhere in mid-epoch, so it gets no stand-ins
-    without_processes: Cause | None = None  # why threads can't take their place
-    in_memory = False  # it only looks items up in memory, and draws no random numbers
-    why_not_split = ""  # why the work can't be divided, if it can't
-    own_sampler = False  # code that we don't know picks the indices, and might change the job as it does
-    sample_size = SAMPLE_ITEMS  # how many items the check compares
-    skips_errors = False  # an item that raises is left out, and noted in the result
-    drop_last = False  # the loader's option: the program can't use a short batch
-    on_ranks = False  # other processes train in step with this one, so no batch may go missing
-    prefetch = 2  # batches for each worker
 
     def make_item(self, index: Any) -> Any:
         raise NotImplementedError
@@ -126,16 +122,6 @@ class Job(_Copyable):
         source = self.source(index)
         where = f" ({str(source)[:300]})" if isinstance(source, str | os.PathLike) else ""
         return f"item {reprlib.repr(index)}{where}"
-
-    def timed_item(self, index: Any, lap: Callable[[str], None]) -> Any:
-        "Make an item, and call `lap` with the name of each stage as that ends."
-        item = self.make_item(index)
-        lap("opening")
-        return item
-
-    def timed_batch_steps(self, batch: Any, lap: Callable[[str], None]) -> Any:
-        "The same, for what the main process does to each batch."
-        return batch
 
 # %% ../../../nbs/api/core/job/job.ipynb #aed3e75d
 @dataclass(eq=False, slots=True)

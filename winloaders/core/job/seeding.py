@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['GENERATOR_TYPES', 'GLOBAL_GENERATORS', 'MOST_GENERATORS', 'this_thread', 'Result', 'default_generators', 'get_state',
            'set_state', 'preserved', 'draw_once', 'Seeder', 'own_rank', 'trains_on_ranks', 'epoch_seed',
-           'on_one_torch_thread', 'users_torch_threads']
+           'on_one_torch_thread', 'users_torch_threads', 'read_random', 'write_random']
 
-# %% ../../../nbs/api/core/job/seeding.ipynb #8b7a17e1
+# %% ../../../nbs/api/core/job/seeding.ipynb #51bcb07b
 import os
 import random
 import sys
@@ -21,6 +21,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
+
+from ..system.accelerator import available_accelerator, started_accelerator
 
 # %% ../../../nbs/api/core/job/seeding.ipynb #82c2583b
 GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
@@ -182,3 +184,21 @@ def on_one_torch_thread(work: Callable[..., Result], *arguments: Any) -> Result:
 def users_torch_threads() -> int:
     "torch's thread count as the user has it, also inside `on_one_torch_thread`."
     return getattr(this_thread, "torch_threads", torch.get_num_threads())
+
+# %% ../../../nbs/api/core/job/seeding.ipynb #92b3f246
+def read_random() -> list[Any]:
+    "The states of the global generators, and then the accelerator's type and state if it is in use."
+    states = list(map(get_state, GLOBAL_GENERATORS))
+    if kind := started_accelerator():
+        states += [kind, torch.get_device_module(kind).get_rng_state()]
+    return states
+
+
+def write_random(states: Sequence[Any]) -> None:
+    "Restore what `read_random` gave. The state of another kind of accelerator is of no use here."
+    for generator, state in zip(GLOBAL_GENERATORS, states):
+        set_state(generator, state)
+    if on_device := states[len(GLOBAL_GENERATORS) :]:
+        kind = on_device[0] if len(on_device) > 1 else "cuda"  # the first release with states named no type
+        if kind == available_accelerator():
+            torch.get_device_module(kind).set_rng_state(on_device[-1].cpu())

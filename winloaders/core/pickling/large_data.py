@@ -6,7 +6,7 @@
 __all__ = ['OWN_BLOCK', 'MOST_OWN_BLOCKS', 'PackedList', 'packed', 'unpacked', 'packed_lists', 'Layout', 'Buffers',
            'PackedRecords']
 
-# %% ../../../nbs/api/core/pickling/large_data.ipynb #d74cbaac
+# %% ../../../nbs/api/core/pickling/large_data.ipynb #1392ee58
 import io
 import pickle
 import uuid
@@ -23,7 +23,8 @@ import numpy as np
 from ..inspection.digest import digest
 from ..inspection.objects import is_atom
 from ..job.job import Job
-from .pickler import LARGE_BUFFER, JobPickler, Table, table_entry
+from .arrays import LARGE_BUFFER
+from .pickler import JobPickler, Table, table_entry
 from ..system.shared_memory import Block, as_bytes, room_for, slots
 
 # %% ../../../nbs/api/core/pickling/large_data.ipynb #45bff258

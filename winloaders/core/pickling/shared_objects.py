@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['received', 'is_shared', 'shared_in', 'Sharing']
 
-# %% ../../../nbs/api/core/pickling/shared_objects.ipynb #12617248
+# %% ../../../nbs/api/core/pickling/shared_objects.ipynb #7fa40a95
 import ctypes
 import multiprocessing
 import os
@@ -19,8 +19,8 @@ import torch
 
 from ..inspection.graph import PROXY, SHARED_BY_DESIGN, ObjectGraph
 from ..inspection.objects import loaded_types, set_variables
+from .arrays import rebuild_tensor_view, reduce_tensor
 from .handles import NotReopenable, owned
-from .pickler import rebuild_tensor_view, reduce_tensor
 from ..system.shared_memory import Descriptor
 
 # %% ../../../nbs/api/core/pickling/shared_objects.ipynb #4267cc40

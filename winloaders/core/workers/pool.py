@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['IDLE_SECONDS', 'REST_SECONDS', 'GIVE_WAY_SECONDS', 'Worker', 'WorkerDied', 'Answered', 'Lost', 'Session', 'may_take',
-           'WorkerOwner', 'Pool', 'stop_all', 'Executor', 'own_session']
+           'WorkerOwner', 'Pool', 'stop_all']
 
-# %% ../../../nbs/api/core/workers/pool.ipynb #8de69798
+# %% ../../../nbs/api/core/workers/pool.ipynb #3baddabe
 import atexit
 import itertools
 import os
@@ -14,21 +14,14 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from ..check.verdicts import Accept, Verdict
-from ..inspection.graph import ObjectGraph
-from ..job.job import Job
-from ..job.runner import EpochSettings
-from ..planning.causes import Traits
-from ..system.interrupts import Guard, uninterrupted
+from ..system.interrupts import Guard
 from .messages import Failure
-from ..writes.places import Write
 
 # %% ../../../nbs/api/core/workers/pool.ipynb #ea2318b7
 class Worker:
@@ -376,59 +369,3 @@ def stop_all() -> None:
         pool.stop()
     for pool in pools:
         pool.join(pool.exit_seconds)
-
-# %% ../../../nbs/api/core/workers/pool.ipynb #40cc77bc
-class Executor:
-    "A job, ready for workers of one kind."
-
-    traits: Traits
-    note = ""  # for the plan's reason
-    has_stand_ins = False  # so its workers may turn out to be of no use
-    array_bytes = 0  # that each worker maps a copy of
-    copied_before = False  # for an earlier epoch
-    advances = ""  # the name of a library's object that they share, and that each item changes
-    used_before = False  # its workers had made items when the session began, and may remember something of that
-
-    def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
-        "What can be used again in the next epoch is kept for as long as `key` lives."
-        raise NotImplementedError
-
-    @contextmanager
-    def open(self, size: int, fresh: bool = False) -> Iterator[Session]:
-        "A session for `size` workers. They start when its pool is refilled. If `fresh`, they use no kept job."
-        raise NotImplementedError
-
-    def shares(self, holder: int) -> bool:
-        "Do the workers use the very object whose `id` is `holder`?"
-        return False
-
-    def needs(self, stand_in: int, loading: bool = False) -> None:
-        "Tell the next snapshot that a worker needs the very part that the stand-in with this number replaces."
-        raise NotImplementedError
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        "Inside the block, some of the check's items are made for the first time."
-        yield
-
-    def admit(self, writes: list[Write]) -> Verdict:
-        "May workers repeat those items, which made `writes`?"
-        return Accept()
-
-    @contextmanager
-    def trial(self) -> Iterator[None]:
-        "Inside the block, a worker makes items that aren't handed out."
-        yield
-
-
-@contextmanager
-def own_session(pool: Pool, job: object, size: int) -> Iterator[Session]:
-    session = Session(pool, job, size)
-    try:
-        session.open()
-        yield session
-    finally:
-        if pool.process == os.getpid():
-            with uninterrupted():
-                session.close()
-                pool.retire()

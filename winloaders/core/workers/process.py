@@ -53,7 +53,7 @@ class Abandoned(Exception):
 
 _GRACE_SECONDS = 2  # for an item that is no longer wanted, and for a worker to exit
 
-# %% ../../../nbs/api/core/workers/process.ipynb #15c571e4
+# %% ../../../nbs/api/core/workers/process.ipynb #4671be5d
 def _new_status(resources: ExitStack) -> Status:
     try:
         return Status.create(resources.enter_context(tempfile.TemporaryFile(buffering=0)))
@@ -62,13 +62,15 @@ def _new_status(resources: ExitStack) -> Status:
             raise
         raise NoTemporaryFile(error.errno, error.strerror, tempfile.tempdir) from None
 
-
-class _Process(Worker):
-    "The life of one process. It forks at once if given a job to inherit, and else spawns when its owner starts."
+# %% ../../../nbs/api/core/workers/process.ipynb #88588954
+class ProcessWorker(Worker):
+    "Sends a process its jobs and requests, and reads the replies."
 
     def __init__(self, inherited: Inherited | None = None) -> None:
         self._process: Process | None = None
         self._killed, self._priority = False, threading.RLock()
+        self._inbox = Inbox()
+        self._keys: set[str] = set()  # of the large parts that the worker has
         fill_standard_descriptors()
         with ExitStack() as resources:
             self._status = _new_status(resources)
@@ -119,6 +121,7 @@ class _Process(Worker):
         self._end()
         self._status.close()
         self._resources.close()
+        self._inbox = Inbox()
 
     def cancel(self, session: Session) -> None:
         self._status.cancelled = session.number
@@ -143,15 +146,6 @@ class _Process(Worker):
 
     def cpu_seconds(self) -> float:
         return self._status.cpu_milliseconds / 1000
-
-# %% ../../../nbs/api/core/workers/process.ipynb #e3ba0d1b
-class ProcessWorker(_Process):
-    "Sends a process its jobs and requests, and reads the replies."
-
-    def __init__(self, inherited: Inherited | None = None) -> None:
-        self._inbox = Inbox()
-        self._keys: set[str] = set()  # of the large parts that the worker has
-        super().__init__(inherited)
 
     def load(self, session: Session) -> Failure | None:
         job: SessionJob = session.job
@@ -205,7 +199,3 @@ class ProcessWorker(_Process):
                 return self._channel.receive()
             if self._process and self._process.poll() is not None:  # a child of its own holds the pipe open
                 raise EOFError
-
-    def close(self) -> None:
-        super().close()
-        self._inbox = Inbox()

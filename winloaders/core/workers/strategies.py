@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['EXECUTORS', 'shutdown']
 
-# %% ../../../nbs/api/core/workers/strategies.ipynb #9e9635a7
-from winloaders.core.workers.pool import Executor, stop_all
-from winloaders.core.workers.spawn.executor import Forked, Spawned, drop_kept
+# %% ../../../nbs/api/core/workers/strategies.ipynb #dd50387e
+from winloaders.core.workers.executor import Executor
+from winloaders.core.workers.fork import Forked
+from winloaders.core.workers.pool import stop_all
+from winloaders.core.workers.spawn.executor import Spawned, drop_kept
 from winloaders.core.workers.threads.executor import Threaded
 
 # %% ../../../nbs/api/core/workers/strategies.ipynb #5bfc2e6d

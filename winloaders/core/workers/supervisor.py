@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STALL_SECONDS', 'Stalled', 'Supervisor']
 
-# %% ../../../nbs/api/core/workers/supervisor.ipynb #8d49c838
+# %% ../../../nbs/api/core/workers/supervisor.ipynb #2eae515c
 import os
 import time
 import warnings
@@ -17,8 +17,9 @@ from typing import Any
 from ..check.verdicts import Demote, Recheck, Verdict
 from ..job.job import Job
 from ..planning.causes import Cause, keeps_changing
+from .executor import Executor
 from .messages import Used
-from .pool import GIVE_WAY_SECONDS, Answered, Executor, Lost, Session, WorkerOwner, may_take
+from .pool import GIVE_WAY_SECONDS, Answered, Lost, Session, WorkerOwner, may_take
 from .recovery import HangWatch, Recovery, describe_request
 from ...errors import WorkerError
 
@@ -29,9 +30,9 @@ STALL_SECONDS = 60.0  # without a batch, before a warning
 class Stalled(WorkerError):
     "Workers were given a time limit, and missed it."
 
-# %% ../../../nbs/api/core/workers/supervisor.ipynb #ba3b73a2
-class _Answers:
-    "Queues requests in a session, and collects what comes back."
+# %% ../../../nbs/api/core/workers/supervisor.ipynb #42583fb3
+class Supervisor:
+    "Waits for a session's workers and their answers."
 
     def __init__(self, session: Session, job: Job, executor: Executor, shrunk: Callable[[int, str], None]) -> None:
         self.session, self._job, self.executor = session, job, executor
@@ -95,10 +96,6 @@ class _Answers:
         elif event.request is None and self.full_size:
             self.session.grow_to(self.full_size())
             self.full_size = None
-
-# %% ../../../nbs/api/core/workers/supervisor.ipynb #2cad3ef5
-class Supervisor(_Answers):
-    "Waits for a session's workers and their answers."
 
     def ask(self, request: Any) -> None:
         "Queue `request` ahead of the others, unless that has been done."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['REUSED_FROM', 'KEPT_BUFFERS', 'ReplyTable', 'Packet', 'Outbox', 'Inbox']
 
-# %% ../../../nbs/api/core/workers/transport.ipynb #c842699d
+# %% ../../../nbs/api/core/workers/transport.ipynb #1a5b8fe0
 import copyreg
 import io
 import pickle
@@ -20,14 +20,9 @@ import torch
 
 from ..inspection.objects import may_drop_attributes
 from ..inspection.tensors import StorageBytes
+from ..pickling.arrays import LARGE_BUFFER, reduce_contiguous, reduce_tensor
 from ..pickling.handles import cleans_up
-from winloaders.core.pickling.pickler import (
-    LARGE_BUFFER,
-    Table,
-    reduce_contiguous,
-    reduce_tensor,
-    table_entry,
-)
+from ..pickling.pickler import Table, table_entry
 from ..pickling.recipes import reduce_with_attributes
 from ..pickling.stand_ins import Touched
 from ..system.shared_memory import Block, as_bytes, room_for, slots

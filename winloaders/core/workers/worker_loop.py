@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Inherited', 'serve']
 
-# %% ../../../nbs/api/core/workers/worker_loop.ipynb #15e76d29
+# %% ../../../nbs/api/core/workers/worker_loop.ipynb #19aa230d
 import gc
 import os
 import sys
@@ -17,12 +17,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...cache.store import times
 from ..inspection.graph import ObjectGraph
 from ..job.breakpoints import passing_breakpoints
+from ..job.clock import clock
 from ..job.job import Job
 from ..job.runner import EpochSettings, Runner
-from ..pickling.stand_ins import Reopener, StandIn, Touched, hide, number_of, replace_counts, touched
+from ..pickling.lazy_handles import Reopener
+from ..pickling.stand_ins import StandIn, Touched, hide, number_of, replace_counts, touched
 from ..planning.rules import writable_maps
 from ..system.channel import Channel
 from ..system.heap import keep_freed_memory, return_freed_memory
@@ -113,7 +114,7 @@ def _protect_files(graph: ObjectGraph) -> None:
         array.flags.writeable = False
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
-# %% ../../../nbs/api/core/workers/worker_loop.ipynb #b9b7a64a
+# %% ../../../nbs/api/core/workers/worker_loop.ipynb #3b67cfd0
 class _Server:
     def __init__(self, channel: Channel, status: Status, inherited: Inherited | None) -> None:
         self._channel, self._status, self._source = channel, status, _Jobs(inherited)
@@ -155,7 +156,7 @@ class _Server:
 
     def _load(self, number: int, blocks: list[Block], settings: EpochSettings, *pickled: Any) -> None:
         self._request, self._active, self._table = None, None, ReplyTable()
-        times.run, times.epoch = settings.times
+        clock.run, clock.epoch = settings.times
         loaded = self._source.get(settings, blocks, *pickled)
         job, graph = loaded.job, loaded.graph
         with ExitStack() as on_failure:

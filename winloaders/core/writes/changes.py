@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Changes']
 
-# %% ../../../nbs/api/core/writes/changes.ipynb #10709b37
+# %% ../../../nbs/api/core/writes/changes.ipynb #6528558a
 from collections.abc import Callable
 from contextlib import closing
 
@@ -13,10 +13,10 @@ from ..check.limits import MOST_RESTARTS
 from ..check.verdicts import Demote, Recheck, Verdict
 from ..epoch.epoch import Epoch
 from ..epoch.prefetch import Outcomes, Stream
-from ..planning.announcements import warn_of_difference
 from ..planning.causes import ALL_WORKERS, Cause, keeps_changing
-from ..workers.pool import Executor
+from ..workers.executor import Executor
 from .places import Write
+from ...errors import warn_of_difference
 
 # %% ../../../nbs/api/core/writes/changes.ipynb #8f8034df
 class Changes:

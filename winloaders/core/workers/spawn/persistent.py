@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['version_of']
 
-# %% ../../../../nbs/api/core/workers/spawn/persistent.ipynb #c7a3490c
+# %% ../../../../nbs/api/core/workers/spawn/persistent.ipynb #1543146b
 import types
 from typing import Any
 
@@ -13,8 +13,8 @@ from ...inspection.digest import digest
 from ...inspection.graph import ObjectGraph
 from ...job.job import Job
 from ...pickling.pickler import Table
-from ...pickling.stand_ins import SpawnPickler, Substitutes
 from ...system.shared_memory import as_bytes
+from .unsendable import SpawnPickler, Substitutes
 
 # %% ../../../../nbs/api/core/workers/spawn/persistent.ipynb #a14735cd
 class _VersionPickler(SpawnPickler):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_TRIES', 'JobMessage', 'Needs', 'PickledJob']
 
-# %% ../../../../nbs/api/core/workers/spawn/send.ipynb #a3b3aad3
+# %% ../../../../nbs/api/core/workers/spawn/send.ipynb #c9d0dea9
 import io
 import sys
 import types
@@ -25,7 +25,6 @@ from ...job.runner import EpochSettings
 from ...pickling.handles import cleans_up
 from ...pickling.large_data import Buffers, Layout, PackedRecords, packed
 from ...pickling.pickler import JobPickler, Table
-from ...pickling.stand_ins import SpawnPickler, Substitutes, Unsent, library_globals
 from ...planning.causes import UNPICKLING, Cause, RuledOut
 from .persistent import version_of
 from winloaders.core.workers.spawn.process_state import (
@@ -36,6 +35,7 @@ from winloaders.core.workers.spawn.process_state import (
     imported_by_name,
     settings_in,
 )
+from .unsendable import SpawnPickler, Substitutes, Unsent, library_globals
 from ....registry import per_worker_keys, start_hooks
 
 # %% ../../../../nbs/api/core/workers/spawn/send.ipynb #28c45e78

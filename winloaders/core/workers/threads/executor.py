@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ThreadWorker', 'Threaded']
 
-# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #7064215a
+# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #d6fc8b62
 import io
 import threading
 import traceback
@@ -23,17 +23,19 @@ from ...inspection.bulk import Bulk
 from ...inspection.graph import ObjectGraph
 from ...job.breakpoints import passing_breakpoints
 from ...job.job import Job
-from ...job.runner import EpochSettings, Progress, Runner, sharing_lock
+from ...job.runner import EpochSettings, Progress, Runner
 from ...job.seeding import GLOBAL_GENERATORS, get_state, preserved, users_torch_threads
 from ...job.thread_rng import own_generators
 from ...planning.causes import SHARING, TRAITS, Cause, RuledOut
 from ...planning.rules import open_handles
 from ...system.frames import thread_frames
 from ...system.interrupts import uninterrupted
+from ..executor import Executor, own_session
 from ..messages import Failure
-from ..pool import Executor, Pool, Session, Worker, own_session
+from ..pool import Pool, Session, Worker
 from .copies import Copies
 from .devices import FOR_ONE_THREAD, KeepOffDevice, WrongThread, one_thread_only
+from .lock import sharing_lock
 from ...writes.detector import Look
 from ...writes.places import Write
 
