@@ -40,47 +40,33 @@ website:
           - 08_contributing.ipynb
       - section: Internals
         contents:
-          - api/00_errors.ipynb
-          - section: System
-            contents: api/1_system/*
-          - section: Planning
-            contents: api/2_planning/*
-          - section: Work
-            contents: api/3_work/*
-          - api/01_registry.ipynb
-          - section: Analysis
-            contents: api/4_analysis/*
-          - section: Snapshot
-            contents: api/5_snapshot/*
-          - section: Executors
-            contents: api/6_executors/*
-          - section: Engine
-            contents: api/7_engine/*
-          - section: Adapters
-            contents: api/8_adapters/*
+          - api/package.ipynb
+          - section: The core
+            contents: api/core/**
+          - section: For torch
+            contents: api/for_torch/**
+          - section: For fastai
+            contents: api/for_fastai/**
+          - section: Images
+            contents: api/images/**
+          - section: The cache
+            contents: api/cache/**
           - section: Resuming
-            contents: api/21_resume/*
-          - section: Top-level modules
-            contents:
-              - api/02_caching.ipynb
-              - api/08_stages.ipynb
-              - api/09_tuning.ipynb
-              - api/10_torch_loader.ipynb
-              - api/11_loaders.ipynb
-              - api/12_dataloaders.ipynb
-              - api/13_applications.ipynb
-              - api/14_callbacks.ipynb
-              - api/15_patching.ipynb
-              - api/16_torch_switch.ipynb
-              - api/17_fastai_switch.ipynb
-              - api/18_switch.ipynb
-              - api/19_running.ipynb
-              - api/22_resuming.ipynb
-              - api/23_portable.ipynb
-              - api/24_diagnosis.ipynb
-              - api/25_demo.ipynb
-              - api/26_cli.ipynb
-              - api/27_main.ipynb
-              - api/28_init.ipynb
+            contents: api/resume/**
+          - section: Skipping
+            contents: api/skipping/**
+          - section: Profiling
+            contents: api/profiling/**
+          - section: Running unedited
+            contents: api/run/**
+          - api/features.ipynb
+          - api/options.ipynb
+          - api/errors.ipynb
+          - api/registry.ipynb
+          - api/portable.ipynb
+          - api/cli.ipynb
+          - api/diagnosis.ipynb
+          - api/demo.ipynb
+          - api/main.ipynb
 
 metadata-files: [nbdev.yml]

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 import traceback
+import warnings
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from support import PROCESSES, STRATEGIES, WORKERS, Items, alive, eventually, st
 from torch import nn
 
 from winloaders import AutoWorkersCallback, LoaderStatsCallback, WinDataLoaders, WinTorchDL, shutdown
+from winloaders.cache.store import Store
+from winloaders.options import Options
 
 pytestmark = pytest.mark.fastai
 
@@ -176,9 +179,12 @@ def test_an_image_option_says_once_that_get_x_hinders_it(option, files):
     assert len(said) == 1
 
 
-def test_a_cache_named_ram_works_and_says_where_it_is(files, tmp_path, monkeypatch):
+@pytest.mark.parametrize("word", ["ram", "disk"])
+def test_ultralytics_words_for_a_cache_mean_the_usual_place(word, files, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    dls = photo_loaders(files, num_workers=0, cache_images="ram")
-    with pytest.warns(RuntimeWarning, match="names a folder.*ram. Write cache_images=True") as said:
-        list(dls.train), list(dls.valid), list(dls.train)
-    assert len(said) == 1 and list((tmp_path / "ram").rglob("*.entry"))
+    dls = photo_loaders(files, num_workers=0, cache_images=word)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        list(dls.valid)
+    assert not list(tmp_path.iterdir()) and Store().usage()[0] == len(dls.valid_ds)
+    assert Options(cache_images=f"./{word}").cache_images == str(tmp_path / word)

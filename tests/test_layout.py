@@ -82,6 +82,13 @@ def test_each_notebook_lies_where_its_module_does():
         assert re.search(r"default_exp ([\w.]+)", text)[1] == module
 
 
+def test_each_folders_first_page_lists_its_modules():
+    for page in (ROOT / "nbs" / "api").rglob("index.ipynb"):
+        text = page.read_text(encoding="utf-8")
+        for notebook in set(page.parent.glob("*.ipynb")) - {page}:
+            assert f"[{notebook.stem}]({notebook.stem}.html)" in text, notebook
+
+
 LOAD_AN_EPOCH = """
 import importlib.util, sys
 # An editable install would find the missing folder in the checkout.

@@ -22,6 +22,8 @@ def code_cells(notebook):
         ("03_broken", "were left out: 1"),
         ("04_slow", "The largest stage is"),
         ("04_slow", "With the image options"),
+        ("05_caching", "Epoch 1 took"),
+        ("06_resuming", "Resuming fit 2 at epoch 1"),
         ("07b_troubleshooting", "Loading works."),
         ("11_checking", "writes to dataset.size"),
         ("14_speed", "12 megapixels"),

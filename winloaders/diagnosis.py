@@ -23,10 +23,11 @@ from .core.system import versions
 from .core.system.machine import Machine
 from .options import resolve
 
-# %% ../nbs/api/diagnosis.ipynb #bfafbd06
+# %% ../nbs/api/diagnosis.ipynb #7fb7abb5
 def _nvidia_cards() -> list[str]:
     "What the driver sees, whatever torch does."
-    if not (tool := shutil.which("nvidia-smi")):
+    tool = shutil.which("nvidia-smi")
+    if not tool:
         return []
     try:
         listing = subprocess.run([tool, "-L"], capture_output=True, text=True, timeout=20, check=True).stdout
@@ -58,7 +59,8 @@ def _gpu() -> dict[str, Any]:
     from winloaders.core.system.accelerator import available_accelerator
 
     seen = []
-    if (kind := available_accelerator()) == "mps":
+    kind = available_accelerator()
+    if kind == "mps":
         seen = ["Apple MPS"]
     elif kind:
         module = torch.get_device_module(kind)
@@ -111,7 +113,7 @@ def _trial(strategy: str, limit: float, fastai: bool = True) -> dict[str, Any]:
     problem = f"No result within {limit:g} s." if problems.empty() else problems.get()
     return {"ok": not problem, "seconds": round(time.perf_counter() - began, 2), "problem": problem}
 
-# %% ../nbs/api/diagnosis.ipynb #2b6f9f4b
+# %% ../nbs/api/diagnosis.ipynb #a5ac7afc
 class Report(dict[str, Any]):
     "The doctor's findings: a `dict` for `json`, which shows as text."
 
@@ -119,19 +121,24 @@ class Report(dict[str, Any]):
         rows = [("System", self["os"])]
         for name, found in self["versions"].items():
             rows.append((name, f"{found['version']}: {found['problem']}" if found["problem"] else found["version"]))
-        if gpu := self.get("gpu"):
+        gpu = self.get("gpu")
+        if gpu:
             rows.append(("GPU", " ".join([", ".join(gpu["torch_sees"]) or "torch sees none.", gpu["advice"]]).strip()))
         rows += [
             ("Cores", str(self["cores"])),
             ("Memory", f"{self['free_memory'] / 2**30:.1f} of {self['memory'] / 2**30:.1f} GiB free"),
         ]
-        if (commit := self.get("free_commit")) is not None:
+        commit = self.get("free_commit")
+        if commit is not None:
             rows.append(("Commit", f"{commit / 2**30:.1f} GiB of memory and page file can still be promised"))
-        if (growth := self.get("commit_growth")) is not None:
+        growth = self.get("commit_growth")
+        if growth is not None:
             rows.append(("Page file", f"can grow by {growth / 2**30:.1f} GiB"))
-        if shared := self.get("shared_memory"):
+        shared = self.get("shared_memory")
+        if shared:
             rows.append(("Shared memory", shared))
-        if plan := self.get("plan"):
+        plan = self.get("plan")
+        if plan:
             rows.append(("Plan for 'auto'", f"{plan['strategy']}, num_workers={plan['num_workers']}. {plan['reason']}"))
         for strategy, trial in self["trials"].items():
             rows.append(

@@ -35,7 +35,7 @@ def add_note(error: BaseException, note: str) -> None:
     elif error.__cause__ is None:
         error.__cause__ = WorkerError(note)
 
-# %% ../nbs/api/errors.ipynb #a76f6820
+# %% ../nbs/api/errors.ipynb #0be4b35f
 def warn(text: str, category: type[Warning] = RuntimeWarning) -> None:
     "Warn from the user's line."
     warnings.warn(text, category, stacklevel=_users_level())
@@ -48,8 +48,10 @@ def warn_of_difference(text: str) -> None:
 
 def _users_level() -> int:
     "The `stacklevel` of the user's line, which is the first outside the libraries that load."
-    frame, level = sys._getframe(1), 1
+    frame = sys._getframe(1)
+    level = 1
     inner = ("winloaders", "fastai", "fastcore", "fastprogress", "torch", "contextlib", "accelerate")
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in inner:
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     return level

@@ -14,7 +14,7 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
-# %% ../nbs/api/options.ipynb #9068e3f5
+# %% ../nbs/api/options.ipynb #6c340b05
 STRATEGIES = ("auto", "fork", "spawn", "threads", "serial")
 
 
@@ -32,7 +32,8 @@ class Options:
     idle_minutes: float = 60  # Spawned workers stop after this long without work
 
     def __post_init__(self) -> None:
-        count, timeout = self.num_workers, self.timeout
+        count = self.num_workers
+        timeout = self.timeout
         if self.strategy not in STRATEGIES:
             raise _invalid("strategy", self.strategy)
         if count is not None and not _is_amount(count, Integral):
@@ -47,7 +48,10 @@ class Options:
             raise _invalid("idle_minutes", self.idle_minutes)
         if not isinstance(self.fast_images, bool):
             raise _invalid("fast_images", self.fast_images)
-        if not isinstance(folder := self.cache_images, bool):
+        folder = self.cache_images
+        if isinstance(folder, str) and folder.lower() in ("ram", "disk"):  # as Ultralytics spells its option
+            object.__setattr__(self, "cache_images", True)
+        elif not isinstance(folder, bool):
             if not isinstance(folder, str | os.PathLike) or not folder or os.path.isfile(folder):
                 raise _invalid("cache_images", folder)
             object.__setattr__(self, "cache_images", os.path.abspath(os.path.expanduser(folder)))
@@ -75,22 +79,27 @@ def _invalid(name: str, value: object, source: str = "") -> ValueError:
     }
     return ValueError(f"{source or name}={value!r} is not valid. Use {valid[name]}.")
 
-# %% ../nbs/api/options.ipynb #2c126a35
+# %% ../nbs/api/options.ipynb #2544277c
 def resolve(given: dict[str, Any], base: Options | None = None, stream: bool = False) -> Options:
     "The options `given`, over `base`, with the environment's in place of `'auto'` and `None`."
     names = [field.name for field in fields(Options)]
-    if unknown := given.keys() - names:
+    unknown = given.keys() - names
+    if unknown:
         raise TypeError(f"Unknown option {min(unknown)!r}. The options are {', '.join(names)}.")
     options = replace(base or Options(), **given)
-    if options.strategy == "auto" and (text := os.environ.get("WINLOADERS_STRATEGY", "").strip()):
-        if text.lower() not in STRATEGIES:
-            raise _invalid("strategy", text, "WINLOADERS_STRATEGY")
-        options = replace(options, strategy=text.lower())
+    if options.strategy == "auto":
+        text = os.environ.get("WINLOADERS_STRATEGY", "").strip()
+        if text:
+            if text.lower() not in STRATEGIES:
+                raise _invalid("strategy", text, "WINLOADERS_STRATEGY")
+            options = replace(options, strategy=text.lower())
     # Every worker reads the whole of a stream that doesn't split itself, so only its own loader may ask for some.
-    if options.num_workers is None and not stream and (text := os.environ.get("WINLOADERS_NUM_WORKERS", "").strip()):
-        if text != "None" and not text.isdecimal():
-            raise _invalid("num_workers", text, "WINLOADERS_NUM_WORKERS")
-        options = replace(options, num_workers=None if text == "None" else int(text))
+    if options.num_workers is None and not stream:
+        text = os.environ.get("WINLOADERS_NUM_WORKERS", "").strip()
+        if text:
+            if text != "None" and not text.isdecimal():
+                raise _invalid("num_workers", text, "WINLOADERS_NUM_WORKERS")
+            options = replace(options, num_workers=None if text == "None" else int(text))
     return options
 
 
@@ -104,8 +113,10 @@ def refuse_near_misses(keywords: Iterable[str], *takers: Callable[..., Any]) -> 
         *(name for taker in takers for name in inspect.signature(taker).parameters),
     }
     for keyword in keywords:
-        if keyword.removeprefix("val_") not in known and (meant := get_close_matches(keyword.lower(), names, 1, 0.8)):
-            raise TypeError(f"Unknown option {keyword!r}. Did you mean {meant[0]!r}?")
+        if keyword.removeprefix("val_") not in known:
+            meant = get_close_matches(keyword.lower(), names, 1, 0.8)
+            if meant:
+                raise TypeError(f"Unknown option {keyword!r}. Did you mean {meant[0]!r}?")
 
 
 def take_options(keywords: dict[str, Any]) -> dict[str, Any]:

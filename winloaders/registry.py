@@ -23,7 +23,7 @@ import cloudpickle
 
 from .core.job.seeding import default_generators, preserved
 
-# %% ../nbs/api/registry.ipynb #eb941108
+# %% ../nbs/api/registry.ipynb #c4c4bbe2
 _registered: "weakref.WeakValueDictionary[str, Registered]" = weakref.WeakValueDictionary()
 
 
@@ -84,24 +84,27 @@ def with_plain_annotations(function: Any) -> Any:
 
             parts = function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
             copy = functools.update_wrapper(FunctionType(*parts, function.__kwdefaults__), function)
-            copy.__annotations__, copy.__dict__ = get_annotations(function, format=Format.STRING), vars(function)
+            copy.__annotations__ = get_annotations(function, format=Format.STRING)
+            copy.__dict__ = vars(function)
             return copy
     return function
 
 
 def _restore(key: str, payload: bytes) -> Registered:
     "Users' pickles name this function: its module, name and arguments must stay."
-    if (known := _registered.get(key)) is not None:
+    known = _registered.get(key)
+    if known is not None:
         return known  # loading it again would overwrite the user's own classes
     restored = Registered(pickle.loads(payload), key)
-    if (cls := getattr(restored, "builds", None)) is not None:
+    cls = getattr(restored, "builds", None)
+    if cls is not None:
         _pickle_instances_with(cls, restored)
     return restored
 
-# %% ../nbs/api/registry.ipynb #7e6389c5
+# %% ../nbs/api/registry.ipynb #6da93ff2
 def _register_class(cls: type) -> None:
-    def build(places: list[int], *call: Any) -> Any:
-        function, *args = (cls if place in places else part for place, part in enumerate(call))
+    def build(indices: list[int], *call: Any) -> Any:
+        function, *args = (cls if index in indices else part for index, part in enumerate(call))
         return function(*args)
 
     vars(build)["builds"] = cls
@@ -110,11 +113,12 @@ def _register_class(cls: type) -> None:
 
 def _pickle_instances_with(cls: type, build: Registered) -> None:
     def reduce(instance: object) -> Any:
-        if isinstance(recipe := instance.__reduce_ex__(4), str):
+        recipe = instance.__reduce_ex__(4)
+        if isinstance(recipe, str):
             return recipe
         call = (recipe[0], *recipe[1])
-        places = [place for place, part in enumerate(call) if part is cls]
-        return build, (places, *(None if part is cls else part for part in call)), *recipe[2:]
+        indices = [index for index, part in enumerate(call) if part is cls]
+        return build, (indices, *(None if part is cls else part for part in call)), *recipe[2:]
 
     copyreg.pickle(cls, reduce)
 
@@ -142,7 +146,7 @@ def register(
         return Registered(code)  # type: ignore[return-value]
     return code
 
-# %% ../nbs/api/registry.ipynb #f9637085
+# %% ../nbs/api/registry.ipynb #d2fd558d
 _living: "weakref.WeakSet[_Built]" = weakref.WeakSet()
 _kept: dict[str, "_Built"] = {}
 
@@ -151,7 +155,8 @@ class _Built:
     "What one `per_worker` has built so far: an object for each thread of each process."
 
     def __init__(self, key: str) -> None:
-        self.key, self.threads = key, threading.local()
+        self.key = key
+        self.threads = threading.local()
         _living.add(self)
 
 
@@ -168,9 +173,11 @@ class PerWorker:
         self.__setstate__(factory)
 
     def _get(self) -> Any:
+        "The calling thread's object, which is built now if this is its first use."
         # A forked child keeps its parent's object: dropping it might close what the parent still uses.
         objects = vars(self._built.threads)
-        if (process := str(os.getpid())) not in objects:
+        process = str(os.getpid())
+        if process not in objects:
             with preserved(default_generators()):  # or a worker's first item would get other draws
                 objects[process] = self._factory()
         return objects[process]

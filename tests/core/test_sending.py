@@ -21,7 +21,7 @@ from winloaders import WinTorchDL, WorkerFallbackWarning, shutdown
 from winloaders.core.inspection import user_code
 from winloaders.core.inspection.graph import ObjectGraph
 from winloaders.core.job.runner import EpochSettings
-from winloaders.core.workers.spawn.send import Needs, PickledJob
+from winloaders.core.workers.spawn.send import PickledJob, StandInUse
 from winloaders.for_torch.job import TorchJob
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -275,7 +275,7 @@ def test_an_unchanged_job_has_one_version_wherever_its_pickles_objects_lie():
     steps = [lambda index, n=n: index + n for n in range(60)]
     job = TorchJob(torch.utils.data.DataLoader(Items(lambda index: steps[index](index))))
     job.persistent = job.processes_only = True
-    jobs = [PickledJob(job, ObjectGraph(job), EpochSettings(0), Needs()) for _ in range(8)]
+    jobs = [PickledJob(job, ObjectGraph(job), EpochSettings(0), StandInUse()) for _ in range(8)]
     first, *later = (pickled.seal()[1] for pickled in jobs)
     assert first and all(version == first for version in later)
 

@@ -239,3 +239,21 @@ def test_a_factory_refuses_a_near_miss_of_an_option(wrong, meant, files, tmp_pat
         WinImageDataLoaders.from_path_func(tmp_path, files, vision.parent_label, **{wrong: 2})
     with pytest.raises(TypeError, match=f"Did you mean '{meant}'"):
         WinDataLoaders.from_dsets(range(8), **{wrong: 2})
+
+
+def test_from_dsets_refuses_what_its_loaders_would_ignore():
+    for wrong in "item_tfms", "val_bs", "colour":
+        with pytest.raises(TypeError, match=f"Unknown option '{wrong}', which TfmdDL would ignore"):
+            WinDataLoaders.from_dsets(range(8), range(4), **{wrong: 2})
+    with pytest.raises(TypeError, match="Did you mean 'shuffle'"):
+        WinDataLoaders.from_dsets(range(8), shufle=False)
+
+    class Scaled(vision.TfmdDL):
+        def __init__(self, dataset, **keywords):
+            factor = keywords.pop("factor")
+            super().__init__([factor * number for number in dataset], **keywords)
+
+    known = {"bs": 2, "path": ".", "device": "cpu", "shuffle": False, "drop_last": False, "after_item": abs}
+    assert WinDataLoaders.from_dsets([-1, 2], **known).one_batch().tolist() == [1, 2]
+    assert WinDataLoaders.from_dsets([-1, 2], dl_type=Scaled, factor=3, **known).one_batch().tolist() == [3, 6]
+    assert len(WinDataLoaders.from_dsets([1, 2], bs=1, dl_type=vision.WeightedDL, wgts=None).train) == 2

@@ -24,7 +24,7 @@ from .planning.planner import Planner
 from .workers.executor import Executor
 from .workers.spawn.executor import state_of_workers
 
-# %% ../../nbs/api/core/loader.ipynb #a35d0ebc
+# %% ../../nbs/api/core/loader.ipynb #f8e67fa6
 def plan_without_engine(planner: Planner, job: Job) -> WorkerPlan | None:
     "A serial plan if the loader's own code should load `job`, or else `None`."
     if job.why_not_split or planner.why_zero:
@@ -65,7 +65,8 @@ def load_through_errors(epoch: Epoch) -> Iterator[Any]:
 
 def current_plan(planner: Planner, job: Job) -> WorkerPlan:
     "The plan of the latest epoch; before the first, the one that it would start with."
-    if plan := planner.usage.plan or plan_without_engine(planner, job):
+    plan = planner.usage.plan or plan_without_engine(planner, job)
+    if plan:
         return plan
     epoch = Epoch(planner, job, (), seed=0)
     return planner.choose(job, epoch.graph, epoch.settings, commit=False)[0]
@@ -76,10 +77,12 @@ def start_workers(planner: Planner, job: Job) -> None:
     if plan_without_engine(planner, job):
         job.start_inner_workers()
         return
-    epoch, planner.waits_for_workers = Epoch(planner, job, (), seed=0), True
+    epoch = Epoch(planner, job, (), seed=0)
+    planner.waits_for_workers = True
     planner.notice(epoch.graph)
 
     def wait(executor: Executor | None, size: int) -> Attempt:
+        # An attempt is a generator, and this one has no batches.
         yield from ()
         if not executor:
             return Accept()
@@ -89,8 +92,9 @@ def start_workers(planner: Planner, job: Job) -> None:
 
     list(with_fallback(epoch, wait))
 
-# %% ../../nbs/api/core/loader.ipynb #218ae213
+# %% ../../nbs/api/core/loader.ipynb #42b4ec21
 def without_our_frames(error: BaseException) -> BaseException:
+    "`error`, with our frames taken out of its traceback, unless it was raised in one of them."
     entries: list[TracebackType] = []
     entry = error.__traceback__
     while entry:
@@ -130,7 +134,7 @@ def warn_if_nothing_skips(planner: Planner, why: str) -> None:
     if planner.options.skip_errors:
         planner.warn_once(f"skip_errors has no effect here. {why}")
 
-# %% ../../nbs/api/core/loader.ipynb #167184b5
+# %% ../../nbs/api/core/loader.ipynb #25be1db1
 class Explanation(str):
     "The plans of some loaders: text in a terminal, a table in a notebook."
 
@@ -139,12 +143,14 @@ class Explanation(str):
 
     @classmethod
     def of(cls, plans: dict[str, WorkerPlan], states: dict[str, str] | None = None) -> "Explanation":
-        states, lines = {name: (states or {}).get(name, "") for name in plans}, []
+        states = {name: (states or {}).get(name, "") for name in plans}
+        lines = []
         for name, plan in plans.items():
             state = f" ({states[name]})" if states[name] else ""
             lines.append(f"{name}: {plan.strategy}, {plan._workers}{state}\n  {plan.reason}")
         explanation = cls("\n".join(lines))
-        explanation.plans, explanation.states = plans, states
+        explanation.plans = plans
+        explanation.states = states
         return explanation
 
     @classmethod
@@ -164,9 +170,9 @@ class Explanation(str):
         body = "".join(f"<tr>{''.join(cell('td', html.escape(text)) for text in row)}</tr>" for row in rows)
         return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
 
-# %% ../../nbs/api/core/loader.ipynb #a99b9d10
+# %% ../../nbs/api/core/loader.ipynb #177aa715
 class EngineLoader:
-    "A loader that has a `Planner`, and can describe itself as a `Job`."
+    "The base of our loaders. Each has a `Planner`, and can describe itself as a `Job`."
 
     __slots__ = ()
     _planner: Planner

@@ -18,7 +18,7 @@ from plum import Function
 from ..core.inspection.objects import loaded_types
 from ..core.inspection.user_code import is_users
 
-# %% ../../nbs/api/for_fastai/users_patches.ipynb #8e68c336
+# %% ../../nbs/api/for_fastai/users_patches.ipynb #fafb4891
 def implementations(function: Function) -> list[Any]:
     "The functions that a transform's `encodes` chooses from."
     return [entry[0] for entry in (*function._resolved, *function._pending)]
@@ -32,7 +32,8 @@ def name_of_step(step: Any) -> str:
 
 def callables_in(value: Any) -> list[Any]:
     "What a class's attribute runs."
-    if (kind := type(value)) is Function:
+    kind = type(value)
+    if kind is Function:
         return implementations(value)
     if kind is property:
         return [value.fget]

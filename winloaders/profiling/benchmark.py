@@ -57,7 +57,7 @@ class Timings(pd.DataFrame):
         "A bar for each stage's share of the time."
         return plot_shares(self.shares, **keywords)
 
-# %% ../../nbs/api/profiling/benchmark.ipynb #d9c3097d
+# %% ../../nbs/api/profiling/benchmark.ipynb #09f8b30d
 def items_per_second(loader: Any, seconds: float) -> float:
     "Load for about `seconds`, over as many epochs as that takes, once the workers are up and checked."
     loader.start_workers()
@@ -65,17 +65,19 @@ def items_per_second(loader: Any, seconds: float) -> float:
         for _ in itertools.islice(batches, 18):  # the check takes 16 at most
             if loader._planner.findings.trusted or loader.plan.strategy == "serial":
                 break
-    items, began = 0, time.perf_counter()
+    items = 0
+    began = time.perf_counter()
     while True:
         before = items
         for batch in loader:
             items += size_of(batch)
-            if (spent := time.perf_counter() - began) > seconds:
+            spent = time.perf_counter() - began
+            if spent > seconds:
                 return items / spent
         if items == before:
             raise ValueError("The training loader has no batches to time. Is its batch size larger than its data?")
 
-# %% ../../nbs/api/profiling/benchmark.ipynb #7e2e2e75
+# %% ../../nbs/api/profiling/benchmark.ipynb #d39b93d9
 def benchmark(
     loader: Any, strategies: list[str] | None, counts: list[int] | None, seconds: float, model: Any
 ) -> Timings:
@@ -86,7 +88,8 @@ def benchmark(
     else:
         from winloaders.for_fastai.loader import convert, working_part  # which imports fastai
 
-        copy_of, copy = convert, convert(loader, {})
+        copy_of = convert
+        copy = convert(loader, {})
         working = working_part(copy)
     if isinstance(copy, WinTorchDL) and isinstance(copy.dataset, IterableDataset):
         counts = counts or [copy.num_workers]  # more workers might only repeat its records
@@ -130,7 +133,8 @@ def _time_workers(
     images = on_one_torch_thread(loader._image_times, seconds) if hasattr(loader, "_image_times") else {}
     table.images = pd.Series(images, name="ms per item", dtype=float)
     _add_stages(table, loader, plans[strategy, count], seconds, model)
-    if gains := [f"{name} {images['neither'] / ms:.1f}" for name, ms in images.items() if name != "neither"]:
+    gains = [f"{name} {images['neither'] / ms:.1f}" for name, ms in images.items() if name != "neither"]
+    if gains:
         print(f"With the image options, an item is made this many times as fast: {', '.join(gains)}.")
     return table
 

@@ -28,13 +28,15 @@ from ..core.system.machine import Machine
 from ..core.workers.transport import Inbox, Outbox, ReplyTable
 from ..for_torch.job import TorchJob
 
-# %% ../../nbs/api/profiling/stages.ipynb #5140b754
+# %% ../../nbs/api/profiling/stages.ipynb #8d2b1d4d
 def size_of(batch: Any) -> int:
     "The length of the first array in `batch`."
     first = next((part for part in tree_leaves(batch) if getattr(part, "shape", None)), None)
     if first is None and isinstance(batch, Mapping) and batch:  # a class that torch doesn't look into
         return size_of(list(batch.values()))
-    return len(first) if first is not None else len(batch) if isinstance(batch, Sized) else 1
+    if first is not None:
+        return len(first)
+    return len(batch) if isinstance(batch, Sized) else 1
 
 
 class _Stopwatch:
@@ -46,9 +48,11 @@ class _Stopwatch:
         self._began = time.perf_counter(), time.process_time()
 
     def lap(self, name: str) -> None:
-        if kind := started_accelerator():
+        kind = started_accelerator()
+        if kind:
             torch.get_device_module(kind).synchronize()
-        wall, cpu = time.perf_counter() - self._began[0], time.process_time() - self._began[1]
+        wall = time.perf_counter() - self._began[0]
+        cpu = time.process_time() - self._began[1]
         self.seconds.update({name: wall})
         self.idle.update({name: wall - cpu})
         self._began = time.perf_counter(), time.process_time()
@@ -66,7 +70,7 @@ class Stages:
     waiting: set[str] = field(default_factory=set)  # the stages that mostly wait, as for storage
     batch: Any = None
 
-# %% ../../nbs/api/profiling/stages.ipynb #395c7efb
+# %% ../../nbs/api/profiling/stages.ipynb #34593ac4
 def _warm(work: Callable[[Callable[[str], None]], Any]) -> tuple[Any, _Stopwatch]:
     "The result and the times of `work`. Those of a second run, unless it is slow."
     for _ in range(2):
@@ -80,21 +84,23 @@ def _warm(work: Callable[[Callable[[str], None]], Any]) -> tuple[Any, _Stopwatch
 def _steps_of(job: Job) -> Any:
     "The module that can time the steps of `job`."
     if isinstance(job, TorchJob):
-        from winloaders.profiling import torch_steps
+        from winloaders.profiling import torch_timing
 
-        return torch_steps
-    from winloaders.profiling import fastai_steps  # which imports fastai
+        return torch_timing
+    from winloaders.profiling import fastai_timing  # which imports fastai
 
-    return fastai_steps
+    return fastai_timing
 
 
 def time_stages(loader: Any, seconds: float, travels: bool) -> Stages:
-    "For a `loader` that is `on_a_copy`. If its batches can't be made in stages, there are none."
+    "Time one batch of a `loader` that is `on_a_copy`. If it can't be made in stages, there are none."
     job = loader._as_job()
     if job.why_not_split or getattr(job, "stream", False):
         return Stages()
     timing = _steps_of(job)
-    group, items, watch = timing.first_indices(loader), [], _Stopwatch()
+    group = timing.first_indices(loader)
+    items = []
+    watch = _Stopwatch()
     for index in group:
         with suppress(Exception):  # it may be one that is skipped
             items.append(on_one_torch_thread(timing.timed_item, job, index, watch.lap))
@@ -123,7 +129,7 @@ def time_stages(loader: Any, seconds: float, travels: bool) -> Stages:
 
 
 def _copied(batch: Any, lap: Callable[[str], None]) -> Any:
-    "A batch transform may work in place."
+    "A copy of `batch`, whose time doesn't count. A batch transform may work in place."
     batch = copy.deepcopy(batch)
     lap("")
     return batch
@@ -143,8 +149,9 @@ def time_model(model: torch.nn.Module, batch: Any) -> float:
 
     return _warm(step)[1].milliseconds(size_of(batch))[MODEL]
 
-# %% ../../nbs/api/profiling/stages.ipynb #a72e156b
-MODEL, BATCH_STEPS = "the model", "batch transforms"
+# %% ../../nbs/api/profiling/stages.ipynb #b664a654
+MODEL = "the model"
+BATCH_STEPS = "batch transforms"
 
 
 def no_option(stage: str) -> str:

@@ -17,7 +17,7 @@ from fastai.torch_core import TensorBase
 from .memory import load_weights
 from .plain_data import plain, revived
 
-# %% ../../nbs/api/resume/training_state.ipynb #a76e7686
+# %% ../../nbs/api/resume/training_state.ipynb #efcfa63a
 State = dict[str, Any]
 
 
@@ -37,7 +37,8 @@ def not_finite(model: torch.nn.Module) -> set[str]:
 
 
 def _gradient_of(parameter: torch.Tensor) -> Any:
-    "fastai leaves zeros, and steps only the parameters that have a gradient."
+    """A gradient as plain data, with 0 for zeros. fastai leaves those, and steps only the parameters that have a
+    gradient."""
     if parameter.grad is None:
         return None
     return plain(parameter.grad) if parameter.grad.is_sparse or parameter.grad.any() else 0
@@ -45,7 +46,8 @@ def _gradient_of(parameter: torch.Tensor) -> Any:
 
 def training_state(learn: Learner) -> State:
     "A copy of what the training steps read and write."
-    model, scaler = learn.model, getattr(learn, "scaler", None)
+    model = learn.model
+    scaler = getattr(learn, "scaler", None)
     weights = weights_of(model)
     return {
         "weights": weights,
@@ -82,14 +84,14 @@ def restore_training(learn: Learner, state: State) -> None:
 
 
 def _move_to_parameters(optimizer: Optimizer) -> None:
-    "torch's optimizers put a state that they load on each parameter's device. fastai's don't."
+    "Put the optimizer's state on each parameter's device. torch's optimizers do that as they load, and fastai's don't."
     for parameter, _, state, _ in optimizer.all_params():
         for name, value in state.items():
             if isinstance(value, torch.Tensor):
                 state[name] = value.to(parameter.device)
     for slow, parameters in zip(vars(optimizer).get("slow_weights") or (), optimizer.param_lists):  # `Lookahead`'s
-        for place, parameter in enumerate(parameters):
-            slow[place] = slow[place].to(parameter.device)
+        for index, parameter in enumerate(parameters):
+            slow[index] = slow[index].to(parameter.device)
 
 # %% ../../nbs/api/resume/training_state.ipynb #879f1c7d
 def record_of(learn: Learner) -> State:

@@ -18,19 +18,21 @@ from ..for_fastai.dataloaders import WinDataLoaders
 from ..for_fastai.loader import EngineMixin, planner_for, view_of, without_workers
 from .patching import Switch
 
-# %% ../../nbs/api/run/patch_fastai.ipynb #69987482
+# %% ../../nbs/api/run/patch_fastai.ipynb #f7b6391a
 _KEPT_ZERO = "fastai has num_workers=0, and --keep-zero keeps it."
 
 
 def _new_planner(switch: Switch, loader: DataLoader) -> Planner:
-    count, given = loader.fake_l.num_workers, dict(switch.given)
+    count = loader.fake_l.num_workers
+    given = dict(switch.given)
     if switch.counts == "ignore":
         return planner_for(loader, given, switch.family)
     why_zero = _KEPT_ZERO if switch.counts == "keep" and not count else ""
     if (count or why_zero) and count != min(16, defaults.cpus):  # fastai's default
         given["num_workers"] = count
     planner = planner_for(loader, given, switch.family)
-    planner.replaces_zero, planner.why_zero = not count, why_zero
+    planner.replaces_zero = not count
+    planner.why_zero = why_zero
     planner.had_workers = bool(count)
     return planner
 

@@ -15,7 +15,7 @@ import torch
 from .verdicts import Noise, Part
 from ..inspection.digest import Digest, type_name
 
-# %% ../../../nbs/api/core/check/fingerprints.ipynb #0a1da8ae
+# %% ../../../nbs/api/core/check/fingerprints.ipynb #11b0449e
 @dataclass(frozen=True)
 class Fingerprint:
     "One part of an item or a batch."
@@ -26,17 +26,18 @@ class Fingerprint:
 
 
 def fingerprint(value: object) -> dict[str, Fingerprint]:
-    "A print for each top-level part of `value`, so that one random part doesn't hide the others."
+    "A fingerprint for each top-level part of `value`, so that one random part doesn't hide the others."
     parts: dict[str, Any] = {"": value}
     if isinstance(value, tuple | list) and 0 < len(value) <= 8:
-        parts = {f"[{place}]": part for place, part in enumerate(value)}
+        parts = {f"[{index}]": part for index, part in enumerate(value)}
     elif isinstance(value, Mapping) and 0 < len(value) <= 64 and all(isinstance(key, str) for key in value):
         parts = {f"[{key!r}]": part for key, part in value.items()}
     return {name: _fingerprint_of(part) for name, part in parts.items()}
 
 
 def _fingerprint_of(part: Any) -> Fingerprint:
-    kind, hasher = type_name(part), Digest()
+    kind = type_name(part)
+    hasher = Digest()
     if isinstance(part, torch.Tensor):
         kind += f" {part.dtype}" if part.is_cpu else f" {part.dtype} on {part.device}"
     try:
@@ -44,7 +45,7 @@ def _fingerprint_of(part: Any) -> Fingerprint:
     except RecursionError:
         return Fingerprint(kind, b"", 0)
 
-# %% ../../../nbs/api/core/check/fingerprints.ipynb #783a5a66
+# %% ../../../nbs/api/core/check/fingerprints.ipynb #d8633c61
 Key = tuple[str, int]  # `('item', position)`, `('write', position)` or `('batch', number)`
 
 
@@ -57,12 +58,16 @@ class Fingerprints(dict[Key, dict[str, Fingerprint]]):
     def differences(
         self, other: "Fingerprints", noise: Noise | None = None, kinds_only: bool = False
     ) -> dict[Part, Key]:
-        "The parts that differ anywhere, each with the first place where it does."
+        """The parts that differ anywhere, each with the first item or batch where it does.
+
+        Of a part that is known `noise`, only the type is compared, unless that varies too."""
         found: dict[Part, Key] = {}
         for key in filter(other.__contains__, self):
             for name in sorted(self[key].keys() | other[key].keys()):
                 part = key[0], name.partition("\n")[0]  # all the entries of a place count as one part
-                ours, theirs, varies = self[key].get(name), other[key].get(name), (noise or {}).get(part)
+                ours = self[key].get(name)
+                theirs = other[key].get(name)
+                varies = (noise or {}).get(part)
                 if not ours or not theirs:
                     differs = key[0] != "write"  # a write of the value that was there already can't be seen
                 elif kinds_only or varies is not None:

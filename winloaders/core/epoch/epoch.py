@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Results', 'Attempt', 'handed_out', 'Epoch', 'closed_at_exit', 'is_loading', 'with_fallback']
 
-# %% ../../../nbs/api/core/epoch/epoch.ipynb #f66573cb
+# %% ../../../nbs/api/core/epoch/epoch.ipynb #26caf245
 import atexit
 import math
 import threading
@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from ..check.verdicts import Accept, Demote, Verdict
+from ..check.verdicts import Accept, FallBack, Verdict
 from .pinning import pin_answer
 from .samplers import follows_the_loop
 from .seeds import EpochSeeds
@@ -31,7 +31,7 @@ from ..job.file_access import APPENDING, CHANGING
 from ..job.job import Job, Task, TaskResult
 from ..job.runner import EpochSettings, Record, Runner, RunnerHere
 from ..job.seeding import MOST_GENERATORS
-from ..planning.causes import RUNS_A_LOADER, Cause, RuledOut, Traits, not_to_inherit
+from ..planning.causes import RUNS_A_LOADER, Cause, RuledOut, Traits, against_fork
 from ..planning.planner import Planner
 from ..system.connections import connected_since, open_sockets
 from ..workers.executor import Executor
@@ -41,12 +41,10 @@ from ..writes.hiding import Hidden
 from ..writes.main_process import Watch
 from ..writes.places import Write
 
-# %% ../../../nbs/api/core/epoch/epoch.ipynb #9948f3a4
+# %% ../../../nbs/api/core/epoch/epoch.ipynb #a211162e
 Results = Generator[tuple[Task, TaskResult], None, None]
 Attempt = Generator[Any, None, Verdict]
-_KEEPS_A_CONNECTION = not_to_inherit(
-    "Making an item opens a connection and keeps it, which forked workers would share."
-)
+_KEEPS_A_CONNECTION = against_fork("Making an item opens a connection and keeps it, which forked workers would share.")
 
 
 class _HandedOut(threading.local):
@@ -59,7 +57,11 @@ handed_out = _HandedOut()
 
 
 class Epoch:
-    "One pass over a loader."
+    """One pass over a loader: the state that the scheduler, the check and the prefetcher share.
+
+    It owns the `queue` of tasks, the `graph` of the job, and the `settings` that workers get. It also makes items in
+    the main process, with `make`. It has no loop of its own: `with_fallback` drives it, and calls `prepare_snapshot`
+    before each snapshot, and `rescan` after one has ended early."""
 
     def __init__(
         self,
@@ -74,10 +76,14 @@ class Epoch:
         lead: float = math.inf,  # The most batches that the sampler may run ahead
         kept: Sequence[Any] = (),  # The samplers and their attributes
     ) -> None:
-        self.planner, self.job, self.queue, self.pin = planner, job, TaskQueue(job, groups, cursor), pin
+        self.planner = planner
+        self.job = job
+        self.queue = TaskQueue(job, groups, cursor)
+        self.pin = pin
         self.first_batch = self.queue.cursor.number
         self.queue.begin()
-        self._lead, self._live_sampler = lead, workers and follows_the_loop(self.queue.groups, kept)
+        self._lead = lead
+        self._live_sampler = workers and follows_the_loop(self.queue.groups, kept)
         self._seeds = seeds or EpochSeeds()
         self.settings = EpochSettings(
             seed, torch.is_grad_enabled(), strict=planner.replaces_zero, notes_reads=planner.chooses
@@ -109,7 +115,8 @@ class Epoch:
 
     def prepare_snapshot(self) -> None:
         "Put what has been found so far into the settings."
-        known, kept = self.planner.findings, self.planner.pipeline.kept
+        known = self.planner.findings
+        kept = self.planner.pipeline.kept
         self.hidden = Hidden(self.graph, frozenset() if self.planner.stays_serial else known.hidden)
         version = ""
         if self.job.persistent and not self.job.processes_only:
@@ -138,29 +145,36 @@ class Epoch:
         return APPENDING if self.planner.findings.temporary_files else CHANGING
 
     def note_file_writes(self) -> None:
-        "An item writes a file."
+        "Act on the news that an item writes a file."
         if self.planner.replaces_zero:  # the next epoch's may not, as with a cache on disk
             self.pause = "num_workers=0 stays for this epoch, since making an item writes a file."
         else:
             self.planner.note(writes_files=True)
 
     def advance_generators(self, made: TaskResult) -> None:
-        "`made` is about to be handed out."
+        "Advance the generators that the items of `made` drew from, as it is handed out."
         if made.drew:
             sharing_lock.run(partial(self._seeds.advance, made.drew))
 
     def unexplained(self, writes: list[Write]) -> list[Write]:
         "Those of `writes` that aren't known to be harmless for the present workers."
         assert self.planner.plan
-        strategy, harmless = self.planner.plan.strategy, self.planner.findings.harmless
+        strategy = self.planner.plan.strategy
+        harmless = self.planner.findings.harmless
         return [write for write in writes if (strategy, write.name) not in harmless]
 
     def make_here(self, record: Record | None = None) -> tuple[Task, TaskResult]:
         "Take the next task, and make it in the main process."
-        return (task := self.queue.pop()), self.make(task, record)
+        task = self.queue.pop()
+        return task, self.make(task, record)
 
     def make(self, task: Task, record: Record | None = None) -> TaskResult:
-        plan, batches = self.planner.plan, handed_out.batches
+        """Make `task` in the main process.
+
+        Two things only show here: that the dataset runs a loader of its own, and that an item opens a connection.
+        Either leaves an `objection`."""
+        plan = self.planner.plan
+        batches = handed_out.batches
         sockets = open_sockets() if plan and plan._traits.inherits_native_state else None
         try:
             return self._watched(task, Runner.make, task, record)
@@ -209,11 +223,13 @@ class Epoch:
         "May the main process only make items that a worker has finished? It can't be timed out or replaced."
         return bool(self.planner.crashed or self.planner.options.timeout)
 
-# %% ../../../nbs/api/core/epoch/epoch.ipynb #747ec4ee
+# %% ../../../nbs/api/core/epoch/epoch.ipynb #3c99dd53
 _open_generators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
 
 def closed_at_exit(function: Callable[..., Generator[Any, None, None]]) -> Callable[..., Generator[Any, None, None]]:
+    "Decorate a generator function, so that its unfinished generators are closed before Python exits."
+
     @wraps(function)
     def start(*arguments: Any, **keywords: Any) -> Generator[Any, None, None]:
         generator = function(*arguments, **keywords)
@@ -234,10 +250,13 @@ def _close_generators() -> None:
         with suppress(ValueError):  # it is running on another thread
             generator.close()
 
-# %% ../../../nbs/api/core/epoch/epoch.ipynb #e8a978ee
+# %% ../../../nbs/api/core/epoch/epoch.ipynb #99088ab3
 @closed_at_exit
 def with_fallback(epoch: Epoch, attempt: Callable[[Executor | None, int], Attempt]) -> Generator[Any, None, None]:
-    "Run `attempt(executor, workers)` with the best strategy that the findings leave, until the epoch is done."
+    """Run `attempt(executor, workers)` with the best strategy that the findings leave, until the epoch is done.
+
+    An attempt yields results for as long as it can, and returns a verdict. That joins the findings, and the next
+    attempt takes over at the front of the queue. A serial plan has no executor."""
     planner = epoch.planner
     while True:
         if epoch.graph.bulk.assumed and not planner.stays_serial:
@@ -246,13 +265,14 @@ def with_fallback(epoch: Epoch, attempt: Callable[[Executor | None, int], Attemp
         if epoch.made_generator:
             epoch.pause = "An item made a random generator, which can only be seeded from the next epoch on."
         if epoch.pause:
-            plan, executor = planner.pause(epoch.pause), None
+            plan = planner.pause(epoch.pause)
+            executor = None
         else:
             plan, executor = planner.choose(epoch.job, epoch.graph, epoch.settings)
         try:
             verdict = yield from attempt(executor, plan.num_workers)
         except RuledOut as ruled_out:
-            verdict = Demote(ruled_out.cause)
+            verdict = FallBack(ruled_out.cause)
         planner.learn(verdict)
         if not isinstance(verdict, Accept):
             epoch.rescan()

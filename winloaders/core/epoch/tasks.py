@@ -29,16 +29,24 @@ class Cursor:
     number: int = 0
     position: int = 0  # of its first item
 
-# %% ../../../nbs/api/core/epoch/tasks.ipynb #98bf05e5
+# %% ../../../nbs/api/core/epoch/tasks.ipynb #fd996391
 class TaskQueue:
-    "Turns groups of indices into tasks, looking no further ahead than it is asked to."
+    """Turns the sampler's groups of indices into tasks, looking no further ahead than it is asked to.
+
+    It holds the tasks that were drawn and not yet delivered. `peek` shows them, drawing more if need be, and only `pop`
+    removes one. So when workers are dropped nothing is lost: whoever comes next finds the same tasks at the front.
+
+    `cursor` is the next batch to hand out, which `assemble` moves."""
 
     def __init__(self, job: Job, groups: Iterable[Sequence[Any]], cursor: Cursor | None = None) -> None:
         self.cursor = cursor or Cursor()
-        self._job, self.groups = job, enumerate(groups, self.cursor.number)
+        self._job = job
+        self.groups = enumerate(groups, self.cursor.number)
         self._tasks: deque[Task] = deque()
-        self._position, self._loose = self.cursor.position, job.regroups
-        self._drawn, self._length = self.cursor.number, job.length()  # in batches
+        self._position = self.cursor.position
+        self._loose = job.regroups
+        self._drawn = self.cursor.number  # batches
+        self._length = job.length()  # in batches
         self._error: Exception | None = None
         self.batch_size = 1  # the most items in a group so far
         self.exhausted = False  # the last task has been seen
@@ -56,7 +64,8 @@ class TaskQueue:
         while len(self._tasks) < count and self._may_draw():
             self._extend()
         if self._error and not self._tasks:  # a sampler's error comes after the batches before it
-            error, self._error = self._error, None
+            error = self._error
+            self._error = None
             raise error
         tasks = list(islice(self._tasks, count))
         if self.watch and self.written:
@@ -80,7 +89,9 @@ class TaskQueue:
 
     @property
     def at_end(self) -> bool:
-        "Is there nothing more to look ahead at? A sampler may draw as it ends, and the loop may never ask it to."
+        """Is there nothing more to look ahead at?
+
+        It stops at the sampler's length, since a sampler may draw as it ends, and the loop may never ask it to."""
         return self.exhausted or (self._drawn == self._length and bool(self._tasks))
 
     @property
@@ -104,13 +115,12 @@ class TaskQueue:
         "Cut parts of `sizes` off the front of `task`. The main process collates them."
         cuts = [0, *(cut for cut in accumulate(sizes) if cut < len(task.indices)), len(task.indices)]
         if len(cuts) > 2:
-            place = self._tasks.index(task)
-            del self._tasks[place]
+            at = self._tasks.index(task)
+            del self._tasks[at]
             for start, end in reversed(list(zip(cuts, cuts[1:]))):
                 ends_batch = task.ends_batch and end == len(task.indices)
-                self._tasks.insert(
-                    place, Task(task.number, task.start + start, task.indices[start:end], False, ends_batch)
-                )
+                part = Task(task.number, task.start + start, task.indices[start:end], False, ends_batch)
+                self._tasks.insert(at, part)
 
     def stop_collating(self) -> None:
         "Make all later tasks return items. After a skipped item, batches no longer start where tasks do."
@@ -118,17 +128,22 @@ class TaskQueue:
         self._tasks = deque(replace(task, collate=False) if task.collate else task for task in self._tasks)
 
     def _extend(self) -> None:
+        "Draw one more batch, under the `watch` if it is one ahead."
         if not (self.watch and self._tasks):  # a write for the very next batch is found like one of the loop's
             return self._draw()
         last = self._tasks[-1].number
-        if writes := self.watch(self._draw):
-            self.written, self.last_unaffected = writes[0], last
+        writes = self.watch(self._draw)
+        if writes:
+            self.written = writes[0]
+            self.last_unaffected = last
 
     def _draw(self) -> None:
         try:
             number, indices = next(self.groups)
         except Exception as error:
-            self.exhausted, self._error = True, None if isinstance(error, StopIteration) else error
+            self.exhausted = True
+            if not isinstance(error, StopIteration):
+                self._error = error
             return
         self._drawn = number + 1
         # A sampler may fill the same list again for its next batch.
@@ -136,9 +151,10 @@ class TaskQueue:
         whole = self._job.is_whole(indices)
         if number >= self.cursor.number or self._loose:  # or else it was dropped
             self._tasks.append(Task(number, self._position, indices, whole and not self._loose, whole))
-        self._position, self.batch_size = self._position + len(indices), max(self.batch_size, len(indices))
+        self._position = self._position + len(indices)
+        self.batch_size = max(self.batch_size, len(indices))
 
-# %% ../../../nbs/api/core/epoch/tasks.ipynb #d42574b0
+# %% ../../../nbs/api/core/epoch/tasks.ipynb #0d090484
 def assemble(
     job: Job, queue: TaskQueue, results: Iterator[tuple[Task, TaskResult]], collate: Any, make: Any
 ) -> Iterator[TaskResult]:
@@ -147,29 +163,33 @@ def assemble(
     `collate(number, items)` and `make(task)` work in the main process, and each gives a `TaskResult`."""
     held: list[tuple[Task, TaskResult]] = []
     cursor = queue.cursor
-    for task, made in () if job.regroups else results:
-        if not made.collated:
-            held.append((task, made))
-            if made.stopped or made.skipped:
-                break
-            if not task.ends_batch:
-                continue
-            items = [item for _, part in held for item in part.value]
-            if any(part.failed for _, part in held):
-                indices = [index for part, _ in held for index in part.indices]
-                items = job.on_error.short_batch(job, items, indices, partial(_in_place_of, task, make))
-                made = collate(cursor.number, items) if items else TaskResult(SKIPPED, collated=True)
-            else:
-                made = collate(cursor.number, items)
-            held = []
-        if made.stopped:
-            return
-        cursor.number, cursor.position = cursor.number + 1, task.start + len(task.indices)
-        yield made
-        del made  # or this batch would live while the next is made
+    if not job.regroups:
+        for task, made in results:
+            if not made.collated:
+                held.append((task, made))
+                if made.stopped or made.skipped:
+                    break
+                if not task.ends_batch:
+                    continue
+                items = [item for _, part in held for item in part.value]
+                if any(part.failed for _, part in held):
+                    indices = [index for part, _ in held for index in part.indices]
+                    items = job.on_error.short_batch(job, items, indices, partial(_in_place_of, task, make))
+                    made = collate(cursor.number, items) if items else TaskResult(SKIPPED, collated=True)
+                else:
+                    made = collate(cursor.number, items)
+                held = []
+            if made.stopped:
+                return
+            cursor.number = cursor.number + 1
+            cursor.position = task.start + len(task.indices)
+            yield made
+            del made  # or this batch would live while the next is made
+    # An item has gone missing, or the job cuts its own batches: go on item by item. After a whole epoch, none is left.
     queue.stop_collating()
     for items in job.regroup(_remaining(chain(held, results), cursor)):
-        if (made := collate(cursor.number, items)).stopped:
+        made = collate(cursor.number, items)
+        if made.stopped:
             return
         cursor.number += 1
         yield made

@@ -48,7 +48,7 @@ def loaded_types(*names: str) -> tuple[type[Any], ...]:
     found = (getattr(sys.modules.get(module), name, None) for module, _, name in (n.rpartition(".") for n in names))
     return tuple(kind for kind in found if isinstance(kind, type))
 
-# %% ../../../nbs/api/core/inspection/objects.ipynb #337af386
+# %% ../../../nbs/api/core/inspection/objects.ipynb #dec21984
 def attributes_of(instance: object) -> dict[str, Any]:
     "The variables and the slots of `instance`."
     found = dict(variables_of(instance))
@@ -65,7 +65,8 @@ def slots_of(kind: type) -> dict[str, Any]:
 
 def set_attribute(instance: object, name: str, value: object) -> None:
     "Set a variable or a slot."
-    if slot := slots_of(type(instance)).get(name):
+    slot = slots_of(type(instance)).get(name)
+    if slot:
         slot.__set__(instance, value)
     else:
         variables_of(instance)[name] = value

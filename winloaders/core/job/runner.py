@@ -73,9 +73,13 @@ def explain_item(error: BaseException, job: Job, index: Any) -> None:
     add_note(error, f"Raised while loading {job.describe(index)}. {hint}".strip())
     explain_worker_info(error)
 
-# %% ../../../nbs/api/core/job/runner.ipynb #583e0a1f
+# %% ../../../nbs/api/core/job/runner.ipynb #d34910d2
 class Runner:
-    "Makes a job's items and batches, each with its own seed."
+    """Makes a job's items and batches, each with its own seed.
+
+    Every item is made here, be it in a worker process, on a thread or in the main process. A runner serves one job for
+    one epoch, on one thread. It seeds that thread's generators and doesn't restore them, so the main process goes
+    through `RunnerHere`."""
 
     def __init__(
         self,
@@ -85,15 +89,19 @@ class Runner:
         progress: Any = None,  # Has the attributes of a `Progress`
         session: int = 0,
         lock: AbstractContextManager[Any] | None = None,  # Held from the seeding to the end of an item
-        look: Any = None,  # A `Look` at the job, for requests that report its writes
+        detector: Any = None,  # A `WriteDetector` of the job, for requests that report its writes
     ) -> None:
-        self.job, self.settings, self.look = job, settings, look
+        self.job = job
+        self.settings = settings
+        self.detector = detector
         self.printed = False  # its owner has held back what an item printed
         self.attempt: Callable[[Callable[[], Any]], Any] = lambda make: make()  # its owner may try an item again
         self.reopened: list[int] = []  # the stand-ins that items have replaced that way, by number
         self.generators = [*default_generators(), *(generators if len(generators) <= MOST_GENERATORS else ())]
         self._seed = Seeder(settings.seed, self.generators, settings.own_seeds)
-        self._progress, self._session, self._lock = progress or Progress(), session, lock or nullcontext()
+        self._progress = progress or Progress()
+        self._session = session
+        self._lock = lock or nullcontext()
 
     def perform(self, request: Any) -> Any:
         "Answer a `Task`, or any request that has a `perform(runner)` of its own."
@@ -101,25 +109,35 @@ class Runner:
             return self.make(request) if isinstance(request, Task) else request.perform(self)
 
     def make(self, task: Task, record: Record | None = None, backwards: bool = False) -> TaskResult:
+        """Make the items of `task`, and collate them if it asks for that and none is missing.
+
+        `record` is shown each item and the batch as soon as it is made, before a later step can change it. `backwards`
+        makes the items from last to first, which shows whether they depend on their order."""
         steps = list(enumerate(task.indices, task.start))
-        items, skipped, stopped, seconds = [], [], False, 0.0
+        items = []
+        skipped = []
+        stopped = False
+        seconds = 0.0
         failed: dict[int, Any] = {}
         used: list[str] = []
         drew: set[int] = set()
         for position, index in reversed(steps) if backwards else steps:
             if self._progress.cancelled == self._session:
                 raise Cancelled
-            self._progress.position, began = position, time.perf_counter()
+            self._progress.position = position
+            began = time.perf_counter()
             make = partial(self._item, position, index, drew)
             try:
                 item = self.attempt(partial(self.job.on_error.make, make, used))
             except StopIteration:
-                item, stopped = SKIPPED, True
+                item = SKIPPED
+                stopped = True
             except (Exception, SystemExit) as error:
                 if not self.job.on_error.tolerates(error):
                     explain_item(error, self.job, index)
                     raise
-                item, failed[position] = SKIPPED, error
+                item = SKIPPED
+                failed[position] = error
             seconds += time.perf_counter() - began
             if record:
                 record(("item", position), None if item is SKIPPED else item)
@@ -145,10 +163,12 @@ class Runner:
         with self._lock:
             self._seed(b"item", position)
             item = self.job.make_item(index)
+            # The main process advances a generator only if an item has drawn from it, as `num_workers=0` would.
             drew |= self._seed.drawn_from(known=drew)
             return item
 
     def collate(self, number: int, items: list[Any]) -> TaskResult:
+        "Make batch `number` of `items`. The user's own collation may draw, so it gets a seed too."
         began = time.perf_counter()
         may_draw = not self.job.plain_collation
         try:
@@ -161,12 +181,12 @@ class Runner:
         except StopIteration:
             return TaskResult([], False, stopped=True)
 
-# %% ../../../nbs/api/core/job/runner.ipynb #24d060c7
+# %% ../../../nbs/api/core/job/runner.ipynb #73d889c8
 Result = TypeVar("Result")
 
 
 class RunnerHere:
-    "Does a runner's work on the calling thread."
+    "Does a runner's work on the calling thread, and leaves the program's generators as they were."
 
     def __init__(self, job: Job, settings: EpochSettings, generators: Sequence[Any]) -> None:
         self._new = partial(Runner, job, settings, generators)
@@ -175,8 +195,10 @@ class RunnerHere:
     def __call__(self, work: Callable[..., Result], *arguments: Any) -> Result:
         "Like `work(runner, *arguments)`."
         if threading.get_ident() == threading.main_thread().ident and not sharing_lock.holders:
+            # The usual case, so one runner is kept for it.
             if not self._on_main_thread:
-                self._on_main_thread = (runner := self._new()), preserved(runner.generators)
+                runner = self._new()
+                self._on_main_thread = runner, preserved(runner.generators)
             with self._on_main_thread[1]:
                 return on_one_torch_thread(work, self._on_main_thread[0], *arguments)
         # Off the main thread, seeding the global generators would race with other threads.

@@ -18,12 +18,12 @@ from ..inspection.tensors import StorageBytes, values_of
 from .handles import NotReopenable, mapped_root, reduce_mapped
 from .recipes import reduce_with_attributes
 
-# %% ../../../nbs/api/core/pickling/arrays.ipynb #121c336c
+# %% ../../../nbs/api/core/pickling/arrays.ipynb #78565a03
 LARGE_BUFFER = 16 * 1024  # bytes, from which on a buffer is worth keeping out of the pickle
 
 
 def reduce_tensor(tensor: torch.Tensor) -> Any:
-    "Keep the class, the attributes and the order of the axes in memory."
+    "Pickle a tensor as its bytes, keeping its class, its attributes and the order of its axes in memory."
     with torch._C.DisableTorchFunctionSubclass():
         if not tensor.is_cpu:
             raise NotReopenable(f"is on {tensor.device}")
@@ -60,17 +60,24 @@ def _rebuild_tensor(kind: type, data: Any, dtype: torch.dtype, shape: tuple[int,
     tensor = flat.view(shape).permute(sorted(range(len(order)), key=order.__getitem__)).detach()
     return tensor if kind is torch.Tensor else torch.Tensor._make_subclass(kind, tensor)
 
-# %% ../../../nbs/api/core/pickling/arrays.ipynb #db79d489
+# %% ../../../nbs/api/core/pickling/arrays.ipynb #86d4c4ff
 def reduce_array(array: Any, replaced: Callable[[Any], bool]) -> Any:
-    if array.size and (root := mapped_root(array)) is not None and (recipe := reduce_mapped(array, root, replaced)):
-        return recipe
+    "Pickle an array: as its file if it maps one, as a view if it shows most of its base, or else as one buffer."
+    if array.size:
+        root = mapped_root(array)
+        if root is not None:
+            recipe = reduce_mapped(array, root, replaced)
+            if recipe:
+                return recipe
     if type(array) not in (np.ndarray, np.memmap):
         return reduce_with_attributes(array)
     large = array.nbytes >= LARGE_BUFFER
     if array.flags.forc and not large:
         return NotImplemented
-    if large and not array.flags.forc and (recipe := _reduce_view(array)):
-        return recipe
+    if large and not array.flags.forc:
+        recipe = _reduce_view(array)
+        if recipe:
+            return recipe
     return reduce_contiguous(array)
 
 

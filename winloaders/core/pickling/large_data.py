@@ -27,7 +27,7 @@ from .arrays import LARGE_BUFFER
 from .pickler import JobPickler, Table, table_entry
 from ..system.shared_memory import Block, as_bytes, room_for, slots
 
-# %% ../../../nbs/api/core/pickling/large_data.ipynb #45bff258
+# %% ../../../nbs/api/core/pickling/large_data.ipynb #62dec5bf
 _lists: "weakref.WeakValueDictionary[int, PackedList]" = weakref.WeakValueDictionary()
 
 
@@ -35,7 +35,8 @@ class PackedList:
     "A list of immutable items, pickled once. A worker keeps it under `key`."
 
     def __init__(self, items: list[Any]) -> None:
-        self.key, self.items = uuid.uuid4().hex, items.copy()
+        self.key = uuid.uuid4().hex
+        self.items = items.copy()
         kind = type(items[0])
         paths = issubclass(kind, PurePath) and set(map(type, items)) == {kind}  # as text, they pickle 10 times faster
         self.data = pickle.dumps((kind, list(map(str, items))) if paths else (None, items), protocol=5)
@@ -64,18 +65,21 @@ def packed_lists() -> list[PackedList]:
     "The lists that some loader may send again."
     return list(_lists.values())
 
-# %% ../../../nbs/api/core/pickling/large_data.ipynb #989d85b1
+# %% ../../../nbs/api/core/pickling/large_data.ipynb #c29f8e72
 OWN_BLOCK = 2**24  # bytes, from which on an array gets a block to itself, which two loaders can then share
 MOST_OWN_BLOCKS = 4  # since each takes two descriptors
 _blocks: "weakref.WeakKeyDictionary[Block, list[int]]" = weakref.WeakKeyDictionary()
 
 
 def _block_with(buffers: list[np.ndarray]) -> Block | None:
+    """A block of shared memory that holds `buffers`: one that has these bytes already, or a new one. `None` without
+    room."""
     sizes = [len(buffer) for buffer in buffers]
     for known, layout in list(_blocks.items()):
         if layout == sizes and all(map(_same_bytes, slots(known, sizes), buffers)):
             return known
-    if block := Block.create(room_for(sizes)):
+    block = Block.create(room_for(sizes))
+    if block:
         for slot, buffer in zip(slots(block, sizes), buffers):
             slot[:] = buffer
         _blocks[block] = sizes
@@ -85,19 +89,19 @@ def _block_with(buffers: list[np.ndarray]) -> Block | None:
 def _same_bytes(first: np.ndarray, second: np.ndarray, step: int = 2**20) -> bool:
     return all(first[at : at + step].tobytes() == second[at : at + step].tobytes() for at in range(0, len(first), step))
 
-# %% ../../../nbs/api/core/pickling/large_data.ipynb #4deaa87a
+# %% ../../../nbs/api/core/pickling/large_data.ipynb #7431a997
 @dataclass
 class Layout:
     "Where a pickle's large buffers are."
 
-    blocks: list[dict[int, int]] = field(default_factory=list)  # for each, its buffers' places in the pickle and sizes
+    blocks: list[dict[int, int]] = field(default_factory=list)  # for each, its buffers' indices in the pickle and sizes
     loose: dict[int, bytearray] = field(default_factory=dict)  # those for which there was no room
 
     def buffers(self, blocks: Sequence[Block]) -> list[Any]:
         found: dict[int, Any] = dict(self.loose)
         for block, sizes in zip(blocks, self.blocks):
             found.update(zip(sizes, slots(block, list(sizes.values()))))
-        return [found[place] for place in sorted(found)]
+        return [found[index] for index in sorted(found)]
 
 
 class Buffers:
@@ -105,10 +109,12 @@ class Buffers:
 
     def __init__(self) -> None:
         self.waiting: list[Any] = []
-        self.blocks, self.layout = list[Block](), Layout()
+        self.blocks = list[Block]()
+        self.layout = Layout()
 
     def __call__(self, buffer: pickle.PickleBuffer) -> bool:
-        if large := buffer.raw().nbytes >= LARGE_BUFFER:
+        large = buffer.raw().nbytes >= LARGE_BUFFER
+        if large:
             self.waiting.append(buffer)
         return not large
 
@@ -118,27 +124,29 @@ class Buffers:
         return sum(buffer.raw().nbytes for buffer in self.waiting)
 
     def seal(self) -> None:
-        "Take the snapshot of the buffers."
+        "Copy the buffers to shared memory. That is the moment of their snapshot."
         buffers = dict(enumerate(map(as_bytes, self.waiting)))
-        largest = sorted(buffers, key=lambda place: -len(buffers[place]))[:MOST_OWN_BLOCKS]
-        groups = [{place: buffers.pop(place)} for place in largest if len(buffers[place]) >= OWN_BLOCK] + [buffers]
+        largest = sorted(buffers, key=lambda index: -len(buffers[index]))[:MOST_OWN_BLOCKS]
+        groups = [{index: buffers.pop(index)} for index in largest if len(buffers[index]) >= OWN_BLOCK] + [buffers]
         for group in filter(None, groups):
-            if block := _block_with(list(group.values())):
+            block = _block_with(list(group.values()))
+            if block:
                 self.blocks.append(block)
-                self.layout.blocks.append({place: len(buffer) for place, buffer in group.items()})
+                self.layout.blocks.append({index: len(buffer) for index, buffer in group.items()})
             else:
-                self.layout.loose.update({place: bytearray(buffer.data) for place, buffer in group.items()})
+                self.layout.loose.update({index: bytearray(buffer.data) for index, buffer in group.items()})
         self.waiting = []
 
-# %% ../../../nbs/api/core/pickling/large_data.ipynb #6ef3fd15
+# %% ../../../nbs/api/core/pickling/large_data.ipynb #91fa2df4
 class _RecordPickler(JobPickler):
     classes: Table
 
     def reducer_override(self, part: Any) -> Any:
         if self._by_type.get(type(part)) == (None, False):  # as for nearly all
             return NotImplemented
-        if (place := self.classes.place(part)) is not None:
-            return table_entry, (place,)
+        index = self.classes.index_of(part)
+        if index is not None:
+            return table_entry, (index,)
         return super().reducer_override(part)
 
 
@@ -146,8 +154,11 @@ class PackedRecords:
     "Plain containers, and those of their parts that the rest of the job holds too, in one pickle."
 
     def __init__(self, job: Job, entries: list[Any], classes: list[type]) -> None:
-        self.entries, self.classes, self.buffers = entries, classes, Buffers()
-        pickler = _RecordPickler(file := io.BytesIO(), job, self.buffers)
+        self.entries = entries
+        self.classes = classes
+        self.buffers = Buffers()
+        file = io.BytesIO()
+        pickler = _RecordPickler(file, job, self.buffers)
         pickler.classes = Table(classes)
         try:
             pickler.dump(entries)

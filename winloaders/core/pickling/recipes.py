@@ -16,7 +16,7 @@ from ..inspection.objects import attributes_of, set_attribute
 from ..inspection.user_code import is_users
 from .handles import opened
 
-# %% ../../../nbs/api/core/pickling/recipes.ipynb #124f83e8
+# %% ../../../nbs/api/core/pickling/recipes.ipynb #a0bbab80
 def reduce_with_attributes(part: Any) -> Any:
     "The recipe of `part`'s class, with its attributes added."
     recipe = part.__reduce_ex__(5)
@@ -24,7 +24,8 @@ def reduce_with_attributes(part: Any) -> Any:
         return recipe
     private = is_users(type(part))
     named = {name: value for name, value in attributes_of(part).items() if private or not name.startswith("_")}
-    if not (attributes := {name: value for name, value in named.items() if _picklable(part, name, value)}):
+    attributes = {name: value for name, value in named.items() if _picklable(part, name, value)}
+    if not attributes:
         return recipe
     build, arguments, state, members, entries, setter = (*recipe, None, None, None, None)[:6]
     return build, arguments, (state, setter, attributes), members, entries, _restore
@@ -34,8 +35,12 @@ _tried: dict[tuple[str, str, str], bool] = {}
 
 
 def _picklable(part: object, name: str, value: object) -> bool:
-    "One try answers for all such attributes: if it is wrong about another, pickling fails as a whole."
-    if (key := (type(part).__qualname__, name, type(value).__qualname__)) not in _tried:
+    """Can this attribute be pickled?
+
+    One try answers for all with the same class, name and type. If it is wrong about another, pickling fails as a
+    whole."""
+    key = (type(part).__qualname__, name, type(value).__qualname__)
+    if key not in _tried:
         try:
             cloudpickle.dumps(value, protocol=5, buffer_callback=lambda buffer: False)
             _tried[key] = True
@@ -46,7 +51,8 @@ def _picklable(part: object, name: str, value: object) -> bool:
 
 def _restore(part: Any, states: tuple[Any, Any, dict[str, Any]]) -> None:
     state, setter, attributes = states
-    if state is not None and (setter := setter or getattr(type(part), "__setstate__", None)):
+    setter = setter or getattr(type(part), "__setstate__", None)
+    if state is not None and setter:
         setter(part, state)
     elif state is not None:
         variables, slots = state if isinstance(state, tuple) else (state, None)
@@ -54,7 +60,7 @@ def _restore(part: Any, states: tuple[Any, Any, dict[str, Any]]) -> None:
     for name, value in attributes.items():
         set_attribute(part, name, value)
 
-# %% ../../../nbs/api/core/pickling/recipes.ipynb #8a6438e0
+# %% ../../../nbs/api/core/pickling/recipes.ipynb #01d11509
 def without_finalizer(part: Any, recipe: Any) -> Any:
     "`recipe`, or the usual one if that is `NotImplemented`, for a copy whose `__del__` never runs."
     if recipe is NotImplemented:
@@ -68,7 +74,8 @@ _kept_for_ever: list[object] = []
 
 def _build_copy(build: Any, *arguments: Any) -> Any:
     part = build(*arguments)
-    if (cleanup := opened.get(None)) is None:
+    cleanup = opened.get(None)
+    if cleanup is None:
         _kept_for_ever.append(part)
     else:
         cleanup.callback(_disarm, part)
@@ -76,6 +83,7 @@ def _build_copy(build: Any, *arguments: Any) -> Any:
 
 
 def _disarm(part: object) -> None:
+    "Give `part` a subclass whose `__del__` does nothing."
     kind: Any = type(part)
     try:
         object.__setattr__(part, "__class__", _disarmed(kind))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pipeline', 'BaseSeedState', 'Planner']
 
-# %% ../../../nbs/api/core/planning/planner.ipynb #bd8edae1
+# %% ../../../nbs/api/core/planning/planner.ipynb #da8e36dc
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,7 +22,7 @@ from ..job.error_policy import ErrorLog
 from ..job.job import Job
 from ..job.runner import EpochSettings
 from .announcements import announce
-from .causes import ALL_WORKERS, Cause, RuledOut, no_room, not_to_inherit
+from .causes import ALL_WORKERS, Cause, RuledOut, against_fork, no_room
 from .plan import Cost, WorkerPlan, plan_for, serial_plan
 from .rules import causes_in, shape_of
 from .worker_count import WorkerCounts, with_count
@@ -53,9 +53,11 @@ class BaseSeedState:
     generator: Any = None
     persistent_epochs: int = 0  # so far. torch only draws its workers' seed for the first
 
-# %% ../../../nbs/api/core/planning/planner.ipynb #0907d50e
+# %% ../../../nbs/api/core/planning/planner.ipynb #68eece04
 @dataclass(frozen=True)
 class _Experience:
+    "What a loader has learnt, kept for as long as its dataset lives."
+
     shape: object
     findings: Findings
     cost: Cost | None
@@ -65,14 +67,27 @@ class _Experience:
 
 _experiences: dict[tuple[object, ...], _Experience] = {}
 
-# %% ../../../nbs/api/core/planning/planner.ipynb #a7635672
+# %% ../../../nbs/api/core/planning/planner.ipynb #97089d78
 class Planner:
-    "Chooses a loader's strategy for each epoch. It holds no reference to the loader."
+    """Chooses one loader's strategy for each epoch, and remembers what it has learnt.
+
+    It lives as long as the loader, and holds no reference to it. It owns the `options`, the `findings` on the pipeline,
+    the measured `cost`, and the present `plan`. Each epoch calls, in this order:
+
+    - `recall`, to take over from an earlier loader of the same data;
+    - `notice`, which forgets the findings if the pipeline's code has changed;
+    - `choose`, which gives a plan and a snapshot for its workers, and then `learn`, with the verdict on those. These
+      two repeat until the epoch is done;
+    - `end_epoch`.
+
+    In between, `retune`, `shrink` and `size_by_measure` revise the plan, and `pause` makes the rest of the epoch
+    serial."""
 
     def __init__(self, options: Options, relative: "Planner | None" = None) -> None:
         self.options = options
         self.replaces_zero = False  # the program wrote `num_workers=0`, which we take as "choose for me"
-        self.pipeline, self.findings = Pipeline(), Findings()
+        self.pipeline = Pipeline()
+        self.findings = Findings()
         self.cost: Cost | None = None
         self.slowest_item = 0.0  # seconds, among those that the check made
         self.peeks = 0  # the epochs in a row that were left after one batch
@@ -100,7 +115,7 @@ class Planner:
 
     @property
     def chooses(self) -> bool:
-        "Are the workers our choice? If the program wrote a count, it expects its sampler to be drawn ahead."
+        "Did we choose the number of workers? If the program wrote one, it expects its sampler to be drawn ahead."
         return self.replaces_zero or self.options.num_workers is None
 
     @property
@@ -120,7 +135,7 @@ class Planner:
         return self.peeks >= 2
 
     def note(self, **facts: Any) -> None:
-        "Set some of the `Findings` that rule nothing out."
+        "Record facts in the `findings` that rule no strategy out."
         self.findings = replace(self.findings, **facts)
 
     def _key(self, job: Job) -> tuple[object, ...]:
@@ -130,8 +145,11 @@ class Planner:
         "Before its first epoch, take over what an earlier loader of the same data has shown."
         known = _experiences.get(self._key(job))
         if known and self.pipeline.shape is None:
-            self.pipeline, self.findings = Pipeline(known.shape), known.findings
-            self.cost, self.slowest_item, self.peeks = known.cost, known.slowest_item, known.peeks
+            self.pipeline = Pipeline(known.shape)
+            self.findings = known.findings
+            self.cost = known.cost
+            self.slowest_item = known.slowest_item
+            self.peeks = known.peeks
 
     def end_epoch(self, job: Job, peeked: bool) -> None:
         "Leave what is known for the next loader of the same data."
@@ -149,7 +167,9 @@ class Planner:
         "Forget earlier checks, fallbacks and costs if the pipeline's code has changed."
         shape = shape_of(graph)
         if shape != self.pipeline.shape:
-            self.pipeline, self.findings, self.cost = Pipeline(shape), Findings(), None
+            self.pipeline = Pipeline(shape)
+            self.findings = Findings()
+            self.cost = None
 
     def learn(self, verdict: Verdict) -> None:
         "Add the verdict on the present plan's workers to the findings."
@@ -162,7 +182,7 @@ class Planner:
             warn(text)
 
     def pause(self, why: str) -> WorkerPlan:
-        "A serial plan for the rest of this epoch."
+        "Adopt a serial plan for the rest of this epoch. The next one chooses again."
         plan = serial_plan(why)
         self._adopt(plan)
         return plan
@@ -187,7 +207,8 @@ class Planner:
         machine = machine_for_spawn()
         plan, passed, executor = _best(self, machine, causes, job, graph, settings)
         self._counts.arrays = executor.array_bytes if executor else 0
-        plan, note = self._counts.capped(plan), executor.note if executor else ""
+        plan = self._counts.capped(plan)
+        note = executor.note if executor else ""
         plan = replace(plan, reason=f"{plan.reason} {note}".strip())
         if self.replaces_zero and not plan.num_workers:  # which is what the program asked for
             passed = [replace(cause, quiet=not cause.doubt) for cause in passed]
@@ -223,8 +244,8 @@ class Planner:
             logger.info("Loading with %s", plan)
         self.plan = self.usage.plan = plan
 
-# %% ../../../nbs/api/core/planning/planner.ipynb #de53c8d5
-_FORK_FORGETS = not_to_inherit("Forked workers wouldn't keep their state from one epoch to the next.")
+# %% ../../../nbs/api/core/planning/planner.ipynb #c6ea3579
+_FORK_FORGETS = against_fork("Forked workers wouldn't keep their state from one epoch to the next.")
 
 
 def _is_users_cache(function: Any) -> bool:
@@ -234,16 +255,21 @@ def _is_users_cache(function: Any) -> bool:
 def _best(
     planner: Planner, machine: Machine, causes: list[Cause], job: Job, graph: ObjectGraph, settings: EpochSettings
 ) -> tuple[WorkerPlan, list[Cause], Executor | None]:
-    "The first plan whose executor can hold `job`, the causes against better ones, and that executor."
+    """The first plan whose executor can hold `job`, the causes against better ones, and that executor.
+
+    Only taking a snapshot shows whether a strategy can hold the job. Each one that fails adds a cause, and the plan is
+    made again."""
     plan_against = partial(plan_for, planner.options, machine, cost=planner.cost, running=spawned_workers())
     causes = [*causes, job.without_processes] if job.without_processes else causes
     has_cache = planner.findings.fills_a_cache or any(map(_is_users_cache, graph.of(CACHED_FUNCTION)))
+    # Forked workers end with the epoch, so persistent ones that have something to keep must be spawned.
     prefers_spawn = job.persistent and (job.processes_only or (has_cache and planner.options.strategy == "auto"))
     while True:
         plan, passed = plan_against(causes)
         if prefers_spawn and plan._traits.inherits_native_state:
             other = plan_against([*causes, _FORK_FORGETS])
-            plan, passed = other if other[0]._traits.outlives_epoch else (plan, passed)
+            if other[0]._traits.outlives_epoch:
+                plan, passed = other
         if not plan.num_workers:
             return plan, passed, None
         try:
@@ -254,7 +280,8 @@ def _best(
         if not executor.array_bytes or machine.free_commit is None:
             return plan, passed, executor
         # Only now is it known how much each worker maps. An earlier epoch's copy is used again.
-        roomier = replace(machine, free_commit=machine.free_commit + executor.array_bytes * executor.copied_before)
+        reused = executor.array_bytes if executor.copied_before else 0
+        roomier = replace(machine, free_commit=machine.free_commit + reused)
         sized, against = plan_for(
             planner.options, roomier, causes, planner.cost, spawned_workers(), executor.array_bytes
         )

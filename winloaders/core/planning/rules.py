@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_handles', 'writable_maps', 'consumed', 'causes_in', 'shape_of']
 
-# %% ../../../nbs/api/core/planning/rules.ipynb #52e0f66b
+# %% ../../../nbs/api/core/planning/rules.ipynb #4046983d
 import types
 import weakref
 from collections import Counter
@@ -20,11 +20,11 @@ from ..inspection.objects import loaded_types
 from ..inspection.user_code import is_users
 from ..job.seeding import MOST_GENERATORS
 from ..pickling.handles import handle_reducers, is_open, mapped_root
-from .causes import ALL_WORKERS, SHARING, Cause, not_to_inherit
+from .causes import ALL_WORKERS, SHARING, Cause, against_fork
 from ..workers.threads.devices import FOR_ONE_THREAD, one_thread_only
 from ...registry import start_hooks
 
-# %% ../../../nbs/api/core/planning/rules.ipynb #6d9fb141
+# %% ../../../nbs/api/core/planning/rules.ipynb #a18f9b4c
 def open_handles(graph: ObjectGraph) -> list[Any]:
     "The files, databases and sockets in a job that two workers must not share."
     return [part for part in graph.of((*handle_reducers(), *loaded_types("socket.socket"))) if is_open(part)]
@@ -44,23 +44,28 @@ def consumed(graph: ObjectGraph, source: object) -> Cause:
 def causes_in(graph: ObjectGraph) -> list[Cause]:
     "The strategies that can't serve the job, for what it holds."
     causes = []
-    if len(generators := graph.generators()) > MOST_GENERATORS:
+    generators = graph.generators()
+    if len(generators) > MOST_GENERATORS:
         what = f"The pipeline holds {len(generators)} random generators, too many to seed for each item."
         causes.append(Cause(ALL_WORKERS, what, "To use workers, let the items share one generator."))
     with torch._C.DisableTorchFunctionSubclass():
         devices = {tensor.device.type: tensor for tensor in reversed(graph.of(torch.Tensor)) if not tensor.is_cpu}
     for device, tensor in devices.items():  # spawned workers get a stand-in for it
         what = f"{graph.name(tensor)} is on {device}"
-        causes.append(not_to_inherit(f"{what}, which a forked worker can't use."))
+        causes.append(against_fork(f"{what}, which a forked worker can't use."))
         if device in FOR_ONE_THREAD:
             causes.append(one_thread_only(what))
-    if handles := open_handles(graph):
-        causes.append(not_to_inherit(f"{graph.name(handles[0])} is open, and forked workers would share its position."))
+    handles = open_handles(graph)
+    if handles:
+        causes.append(against_fork(f"{graph.name(handles[0])} is open, and forked workers would share its position."))
     return [*causes, *_against_sources(graph)]
 
 
 def _against_sources(graph: ObjectGraph) -> list[Cause]:
-    "A trial would take from a queue or a running generator for good. A stand-in shows whether items use it."
+    """The causes for a job that holds a queue or a running generator.
+
+    Making an item twice would take from those for good. A spawned worker gets a stand-in, which shows whether items use
+    it."""
     sources = [part for part in graph.of(types.GeneratorType) if part.gi_frame]
     proxies = [proxy for proxy in graph.of(loaded_types(PROXY)) if hasattr(type(proxy), "get_nowait")]
     queues = [*graph.of(loaded_types(*QUEUES)), *proxies]
@@ -69,15 +74,17 @@ def _against_sources(graph: ObjectGraph) -> list[Cause]:
     causes = []
     for source in sources:
         if isinstance(source, (types.GeneratorType, *loaded_types(*THREAD_QUEUES))):
-            causes.append(not_to_inherit(f"Forked workers would each have a copy of {graph.name(source)}."))
+            causes.append(against_fork(f"Forked workers would each have a copy of {graph.name(source)}."))
             causes.append(replace(consumed(graph, source), rules_out=SHARING))
         else:
             causes.append(consumed(graph, source))
     return causes
 
-# %% ../../../nbs/api/core/planning/rules.ipynb #83c09bbc
+# %% ../../../nbs/api/core/planning/rules.ipynb #48df8c74
 def shape_of(graph: ObjectGraph) -> object:
-    "A value that changes when a transform is added or any of the user's code is defined again. It keeps no data alive."
+    """A value that stands for the pipeline's code, and keeps none of its data alive.
+
+    It changes when a transform is added, or when any of the user's functions or classes is defined again."""
     code = frozenset(weakref.ref(part) if isinstance(part, type) else part.__code__ for part in graph.users_code())
     transforms = Counter(
         {

@@ -22,9 +22,13 @@ from typing import Any
 
 from .shared_memory import Block, Descriptor, leave_descriptors
 
-# %% ../../../nbs/api/core/system/channel.ipynb #0a578e37
+# %% ../../../nbs/api/core/system/channel.ipynb #886ff4da
 class Channel:
-    "One end of a pipe."
+    """One end of the pipe between the main process and a worker.
+
+    A message is any small pickle, and may come with blocks of shared memory. On Windows a block is found by its name.
+    Elsewhere it has none, so its descriptor follows the message through the same socket. One thread uses an end at a
+    time."""
 
     def __init__(self, end: Any) -> None:
         self._end = end
@@ -89,6 +93,7 @@ class Channel:
             self._end.close()
 
     def survive_next_fork(self) -> None:
+        "Keep this end open in the next forked child, which is the worker that it is for."
         _channels.discard(self)
 
     def _descriptor(self) -> int:
@@ -102,6 +107,7 @@ class Channel:
 
     @contextmanager
     def _socket(self) -> Iterator[socket.socket]:
+        "This end as a socket, which can carry descriptors. Leaving the block doesn't close it."
         carrier = socket.socket(fileno=self.handle)
         try:
             carrier.setblocking(True)  # whatever `socket.setdefaulttimeout` says

@@ -15,13 +15,19 @@ from typing import Any
 
 from wrapt import FunctionWrapper
 
-# %% ../../../nbs/api/core/system/wrapping.ipynb #74fd45bd
+# %% ../../../nbs/api/core/system/wrapping.ipynb #2b2d1246
 class Wrapped:
-    "Inside its blocks, each of `places` calls `wrapper(function, instance, arguments, keywords)`."
+    """Wraps some functions for as long as any thread is inside one of its blocks.
+
+    `places` are pairs of an object and an attribute's name. Each of those then calls `wrapper(function, instance,
+    arguments, keywords)`, on every thread. The first block to begin puts the wrappers in, and the last to end takes
+    them out."""
 
     def __init__(self, places: Sequence[tuple[Any, str]], wrapper: Callable[..., Any]) -> None:
-        self._places, self._wrapper = places, wrapper
-        self._lock, self._users = threading.RLock(), 0
+        self._places = places
+        self._wrapper = wrapper
+        self._lock = threading.RLock()
+        self._users = 0
         self._originals: list[Any] = []
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
@@ -41,7 +47,7 @@ class Wrapped:
                 for (owner, name), original in zip(self._places, self._originals):
                     setattr(owner, name, original)
 
-# %% ../../../nbs/api/core/system/wrapping.ipynb #69f523dd
+# %% ../../../nbs/api/core/system/wrapping.ipynb #71579f60
 class StandsIn(FunctionWrapper):
     "A wrapper that takes a variable's place for a while."
 
@@ -53,4 +59,5 @@ class StandsIn(FunctionWrapper):
 
 
 def unwrapped(value: Any) -> Any:
+    "The function behind a `StandsIn`, or else `value` itself."
     return value.__wrapped__ if type(value) is StandsIn else value

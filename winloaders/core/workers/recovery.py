@@ -23,7 +23,7 @@ from .pool import Lost, Session, WorkerDied, WorkerOwner
 from .process import Abandoned, NoTemporaryFile
 from ...errors import WorkerError
 
-# %% ../../../nbs/api/core/workers/recovery.ipynb #a40447d6
+# %% ../../../nbs/api/core/workers/recovery.ipynb #767bba36
 STUCK_SECONDS = 60.0  # in which a starting worker must use some CPU time
 SLOW_READ_SECONDS = 50.0  # after which a forked worker that is idle over an item counts as hung
 TRIES = 3  # for an item, or for starting a worker
@@ -35,11 +35,12 @@ class Crashed(WorkerError):
 
 def describe_request(job: Job, request: Any, position: int) -> str:
     "Name the item at `position`, or else the batch that `request` asks for."
-    if not (tasks := [task for task in getattr(request, "tasks", [request]) if hasattr(task, "start")]):
+    tasks = [task for task in getattr(request, "tasks", [request]) if hasattr(task, "start")]
+    if not tasks:
         return "its next batch"
     return describe_position(job, tasks, position) or f"the batch that starts with {job.describe(tasks[0].indices[0])}"
 
-# %% ../../../nbs/api/core/workers/recovery.ipynb #4efd4dfd
+# %% ../../../nbs/api/core/workers/recovery.ipynb #5db3f1d5
 _MORE_MEMORY = "To use more workers, free some memory" + (", or enlarge the page file." if os.name == "nt" else ".")
 
 
@@ -53,10 +54,17 @@ def _advice_for(error: BaseException) -> str:
 
 
 class Recovery:
-    "Decides what follows when a worker of `session` ends or can't start."
+    """Decides what follows when a worker of `session` ends or can't start.
+
+    A worker that dies is replaced, and its request goes back to the front of the queue. An item that has ended `TRIES`
+    workers raises `Crashed`. A slot in which no worker can start is given up, and with the last one the strategy is
+    ruled out."""
 
     def __init__(self, session: Session, job: Job, traits: Traits, shrunk: Callable[[int, str], None]) -> None:
-        self.session, self._job, self._traits, self._shrunk = session, job, traits, shrunk
+        self.session = session
+        self._job = job
+        self._traits = traits
+        self._shrunk = shrunk
         self._deaths: Counter[tuple[Any, int]] = Counter()
 
     def refused(self, slot: int, failure: Failure) -> None:
@@ -78,8 +86,10 @@ class Recovery:
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def _tries_again(self, lost: Lost) -> bool:
-        "A worker has ended before it had the job. Is that worth a word about its replacement?"
-        error, starts = lost.error, self.session.pool.failed_starts
+        """Deal with a worker that ended before it had the job. Returns true if it is replaced, and the user should hear
+        that."""
+        error = lost.error
+        starts = self.session.pool.failed_starts
         if not isinstance(error, WorkerDied):
             self._shrink(lost.slot, f"{type(error).__name__}: {error}", _advice_for(error))
             return False
@@ -88,7 +98,7 @@ class Recovery:
             return not lost.starting or (starts[lost.slot] == 1 and "signal" in str(error))
         del starts[lost.slot]
         last_line = error.last_words.rpartition("\n")[2]
-        why = f"it ended with {error}" + f": {last_line}" * bool(last_line)
+        why = f"it ended with {error}: {last_line}" if last_line else f"it ended with {error}"
         fix = (
             _MORE_MEMORY
             if error.out_of_memory
@@ -96,18 +106,20 @@ class Recovery:
         )
         self._shrink(lost.slot, why, fix, error.last_words)
         if error.last_words:
-            self.session.pool.untold = f"A worker couldn't start, so there are fewer.\n{error.last_words}\n{fix}"
+            self.session.pool.start_problem = f"A worker couldn't start, so there are fewer.\n{error.last_words}\n{fix}"
         return False
 
-    def tell(self) -> None:
-        "Once a worker is up, no fallback's warning will show why another isn't."
+    def warn_of_failed_start(self) -> None:
+        "Say why a worker couldn't start, once another is up. If none comes up, the fallback's warning says it."
         pool = self.session.pool
-        if pool.untold and any(owner.warm for owner in self.session.owners()):
-            text, pool.untold = pool.untold, ""
+        if pool.start_problem and any(owner.warm for owner in self.session.owners()):
+            text = pool.start_problem
+            pool.start_problem = ""
             warnings.warn(text, RuntimeWarning, stacklevel=1)
 
     def _replay(self, lost: Lost) -> None:
-        item, stack = describe_request(self._job, lost.request, lost.position), getattr(lost.error, "stack", "")
+        item = describe_request(self._job, lost.request, lost.position)
+        stack = getattr(lost.error, "stack", "")
         if self._job.processes_only:
             raise WorkerError(f"{lost.name} ended with {lost.error}, and its state can't be rebuilt.\n{stack}".strip())
         self._deaths[lost.request, lost.position] += 1
@@ -121,36 +133,43 @@ class Recovery:
             self.session.submit(lost.request, urgent=True)
 
     def _shrink(self, slot: int, why: str, fix: str, traceback: str = "") -> None:
+        "Go on without the worker in `slot`. Raises `RuledOut` if that leaves too few."
         if slot >= self.session.size:
             return
         if self.session.size == 1 or self._job.processes_only:
-            self.session.pool.untold = ""
+            self.session.pool.start_problem = ""
             what = f"No {'thread' if self._traits.shares_objects else 'worker process'} could start ({why})."
             raise RuledOut(Cause(frozenset({self._traits.name}), what, fix, detail=traceback))
         self.session.give_up(slot)
         self._shrunk(self.session.size, why)
 
-# %% ../../../nbs/api/core/workers/recovery.ipynb #eb7b7f08
+# %% ../../../nbs/api/core/workers/recovery.ipynb #6fed1f7d
 class HangWatch:
     "Rules a strategy out if one of its workers hangs where the main process wouldn't."
 
     def __init__(self, session: Session, job: Job, traits: Traits) -> None:
-        self._session, self._job, self._traits = session, job, traits
+        self._session = session
+        self._job = job
+        self._traits = traits
         self.item_seconds = math.inf  # for which a worker may be idle over an item that the main process has made
         # What each busy worker is at, when it last used CPU time there, and its total.
         self._activity: dict[WorkerOwner, tuple[object, float, float]] = {}
 
-    def look(self) -> None:
+    def check(self) -> None:
+        "Raise `RuledOut` if a busy worker has used no CPU time for too long, after stopping it."
         now = time.monotonic()
         for owner in self._session.owners():
             request = owner.request
-            if owner.session is None or owner.worker.gives_way or now - owner.since < 1:
+            if owner.session is None or owner.worker.low_priority or now - owner.since < 1:
                 self._activity.pop(owner, None)
                 continue
-            step, used = (owner.since, position := owner.worker.position()), owner.worker.cpu_seconds()
+            position = owner.worker.position()
+            step = (owner.since, position)
+            used = owner.worker.cpu_seconds()
             seen, since, before = self._activity.get(owner, (None, now, 0))
             if step != seen or used > before + 0.3:
-                self._activity[owner], since = (step, now, used), now
+                self._activity[owner] = (step, now, used)
+                since = now
             if request is not None:
                 # Any other item may simply wait for its storage.
                 least = 0 if request is self._session.probe else SLOW_READ_SECONDS

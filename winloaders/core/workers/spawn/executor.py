@@ -6,7 +6,7 @@
 __all__ = ['MOST_KEPT_BLOCKS', 'spawned_workers', 'state_of_workers', 'machine_for_spawn', 'spawned_are_importing',
            'renew_spawned', 'drop_kept', 'Spawned']
 
-# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #8aa4e0d0
+# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #e2f1cbd7
 import os
 import time
 import uuid
@@ -26,14 +26,14 @@ from ...planning.plan import WorkerPlan
 from ...system.machine import Machine
 from ...system.shared_memory import Block
 from ..executor import Executor
-from ..pool import GIVE_WAY_SECONDS, Pool, Session
+from ..pool import LOW_PRIORITY_SECONDS, Pool, Session
 from ..process import ProcessWorker, SessionJob
 from .process_state import Reloads
-from .send import Needs, PickledJob
+from .send import PickledJob, StandInUse
 from ..threads.lock import sharing_lock
 from ..transport import ReplyTable
 
-# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #2e02be7e
+# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #2042b0f8
 @dataclass
 class _Kept:
     "What spawned workers keep for one loader, and under which keys."
@@ -46,17 +46,19 @@ class _Kept:
     def after(self, records: object, version: object) -> "_Kept":
         "The same keys for what hasn't changed, and new ones for the rest."
         same_job = version and version == self.version
-        job_key = self.job_key if same_job else uuid.uuid4().hex if version else ""
+        job_key = ""
+        if version:
+            job_key = self.job_key if same_job else uuid.uuid4().hex
         # What a kept job has done to its records isn't known.
         same_records = records == self.records and (same_job or not self.job_key)
         return _Kept(records, version, self.records_key if same_records else uuid.uuid4().hex, job_key)
 
 
 @dataclass
-class _Memory:
+class _BetweenEpochs:
     "What lasts from one of a loader's epochs to the next."
 
-    needs: Needs = field(default_factory=Needs)
+    use: StandInUse = field(default_factory=StandInUse)
     kept: _Kept = field(default_factory=_Kept)
     lists: object = None  # the long ones, packed
     blocks: list[Block] = field(default_factory=list)  # of its arrays
@@ -65,28 +67,36 @@ class _Memory:
 
 MOST_KEPT_BLOCKS = 16  # for all loaders together, since each takes two descriptors
 
-# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #1d45672c
+# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #7f427b2e
 class _SpawnPool:
+    "The one pool of spawned workers, and what it keeps for each loader."
+
     def __init__(self) -> None:
-        self.pool, self._reloads, self._count = Pool(ProcessWorker), Reloads(), 0
-        self.memories: weakref.WeakKeyDictionary[object, _Memory] = weakref.WeakKeyDictionary()
+        self.pool = Pool(ProcessWorker)
+        self._reloads = Reloads()
+        self._count = 0
+        self.memories: weakref.WeakKeyDictionary[object, _BetweenEpochs] = weakref.WeakKeyDictionary()
 
     def refresh(self) -> None:
-        if (count := self._reloads.count()) != self._count:
+        "Replace the workers if one of the user's modules has been reloaded."
+        count = self._reloads.count()
+        if count != self._count:
             self._count = count
             self.pool.stop()
 
-    def keep(self, memory: _Memory, pickled: PickledJob) -> None:
+    def keep(self, memory: _BetweenEpochs, pickled: PickledJob) -> None:
         "Keep the large parts of a loader's job for its next epoch, and let go of the blocks that are longest unused."
-        memory.lists, memory.used = pickled.lists, time.monotonic()
+        memory.lists = pickled.lists
+        memory.used = time.monotonic()
         memory.blocks = [part for part in pickled.attachments if isinstance(part, Block)]
         kept: set[Block] = set()
         for other in sorted(self.memories.values(), key=lambda other: -other.used):
             kept.update(other.blocks)
-            other.blocks = other.blocks if len(kept) <= MOST_KEPT_BLOCKS else []
+            if len(kept) > MOST_KEPT_BLOCKS:
+                other.blocks = []
 
     def wanted_keys(self) -> set[str]:
-        "Those of all that some loader may use again."
+        "The keys of the large parts that some loader may use again. Workers drop all others."
         memories = list(self.memories.data.values())  # type: ignore[attr-defined]  # in one step, on any thread
         holders = [*(memory.kept for memory in memories), *(session.job.message for session in self.pool.sessions[:])]
         keys = {key for holder in holders for key in (holder.records_key, holder.job_key)}
@@ -113,7 +123,7 @@ def _private_bytes(pid: int) -> int:
 
 
 def state_of_workers(plan: WorkerPlan, session: Session | None) -> str:
-    "Like `running, 950 MB`, for a loader whose latest session that was."
+    "Like `running, 950 MB`, for `explain_workers`. `session` is the loader's latest."
     if not plan.num_workers:
         return ""
     if plan._traits.outlives_epoch:
@@ -138,13 +148,14 @@ def machine_for_spawn() -> Machine:
 def spawned_are_importing() -> bool:
     "Have spawned workers been started of late, of which none has loaded a job yet?"
     owners = list(_spawned.pool.owners.values())
-    recent = all(time.monotonic() - owner.since < GIVE_WAY_SECONDS for owner in owners)
+    recent = all(time.monotonic() - owner.since < LOW_PRIORITY_SECONDS for owner in owners)
     return bool(owners) and recent and not any(owner.warm or owner.finished for owner in owners)
 
 
 def renew_spawned() -> bool:
     "Stop the spawned workers, so that new ones start. Not if another loader's have state that would be lost."
-    if renewable := not _spawned.pool.has_state():
+    renewable = not _spawned.pool.has_state()
+    if renewable:
         _spawned.pool.stop()
     return renewable
 
@@ -152,39 +163,50 @@ def renew_spawned() -> bool:
 def drop_kept() -> None:
     "Free the long lists and the shared memory that are kept for the loaders' next epochs."
     for memory in list(_spawned.memories.values()):
-        memory.kept, memory.lists, memory.blocks = _Kept(), None, []
+        memory.kept = _Kept()
+        memory.lists = None
+        memory.blocks = []
 
-# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #3e94b615
+# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #373565e7
 class Spawned(Executor):
+    """A pickled job, for the kept workers.
+
+    The constructor pickles it, and `open` copies its arrays to shared memory. Parts that are as they were in the last
+    epoch keep their keys, so that workers don't unpickle them again."""
+
     traits = TRAITS["spawn"]
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
-        self._memory, self._settings = _spawned.memories.setdefault(key, _Memory()), settings
-        self._pickled, self._persistent = (
-            PickledJob(job, graph, settings, self._memory.needs),
-            job.persistent and job.processes_only,
-        )
-        self.array_bytes, self.copied_before = self._pickled.array_bytes, bool(self._memory.blocks)
+        self._memory = _spawned.memories.setdefault(key, _BetweenEpochs())
+        self._settings = settings
+        self._pickled = PickledJob(job, graph, settings, self._memory.use)
+        self._persistent = job.persistent and job.processes_only
+        self.array_bytes = self._pickled.array_bytes
+        self.copied_before = bool(self._memory.blocks)
         if self._persistent:
             _spawned.pool.persistent.add(key)
-        if unsent := self._pickled.unsent:
-            self.has_stand_ins, name = True, graph.name(unsent[0].within)
+        unsent = self._pickled.unsent
+        if unsent:
+            self.has_stand_ins = True
+            name = graph.name(unsent[0].within)
             self.note = f"{name} can't be sent, so processes only serve while no item uses it."
 
-    def needs(self, stand_in: int, loading: bool = False) -> None:
+    def note_use(self, stand_in: int, loading: bool = False) -> None:
         self._pickled.learn(stand_in, loading)
 
     @contextmanager
     def open(self, size: int, fresh: bool = False) -> Iterator[Session]:
         _spawned.refresh()
         self.used_before = any(owner.used for owner in list(_spawned.pool.owners.values()))
-        pickled, memory = self._pickled, self._memory
+        pickled = self._pickled
+        memory = self._memory
         try:
             records, version = sharing_lock.run(pickled.seal)
         except MemoryError:
             raise RuledOut(no_room(self.traits, self.array_bytes)) from None
         # Workers may change what they have, so it only counts as kept again if the session ends well.
-        kept, memory.kept = (_Kept() if fresh else memory.kept).after(records, version), _Kept()
+        kept = (_Kept() if fresh else memory.kept).after(records, version)
+        memory.kept = _Kept()
         _spawned.keep(memory, pickled)
         message = replace(pickled.message, records_key=kept.records_key, job_key="" if fresh else kept.job_key)
         job = SessionJob(self._settings, ReplyTable(pickled.table), pickled, message, _spawned.wanted_keys)

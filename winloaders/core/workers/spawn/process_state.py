@@ -32,7 +32,7 @@ from ...inspection.user_code import globals_in, is_users, is_users_module, modul
 from ...system.machine import WORKER_ENVIRONMENT
 from ...system.windows import add_dll_folder, dll_folders
 
-# %% ../../../../nbs/api/core/workers/spawn/process_state.ipynb #15b00d6f
+# %% ../../../../nbs/api/core/workers/spawn/process_state.ipynb #20f6e547
 _LIBRARY_SETTINGS = (("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"), ("PIL.Image", "MAX_IMAGE_PIXELS"))
 
 
@@ -53,14 +53,16 @@ class ProcessState:
     @classmethod
     def capture(cls) -> "ProcessState":
         settings = {(m, name): getattr(sys.modules[m], name) for m, name in _LIBRARY_SETTINGS if m in sys.modules}
-        sources = {name: file for name, module in users_modules().items() if (file := vars(module).get("__file__"))}
+        files = {name: vars(module).get("__file__") for name, module in users_modules().items()}
+        sources = {name: file for name, file in files.items() if file}
         environment = {**os.environ, **WORKER_ENVIRONMENT}
         ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
         paths = sys.path[:], sys.argv[:], os.getcwd()
         return cls(*paths, environment, torch.get_default_dtype(), settings, sources, ranks, dll_folders())
 
     def apply(self) -> None:
-        sys.path[:], sys.argv[:] = self.path, self.argv
+        sys.path[:] = self.path
+        sys.argv[:] = self.argv
         os.chdir(self.directory)
         for folder in self.dll_folders:
             add_dll_folder(folder)
@@ -86,7 +88,7 @@ class _UsersModules:
     def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         return importlib.util.spec_from_file_location(name, cls.sources[name]) if name in cls.sources else None
 
-# %% ../../../../nbs/api/core/workers/spawn/process_state.ipynb #2a17193c
+# %% ../../../../nbs/api/core/workers/spawn/process_state.ipynb #500f5a11
 Setting = tuple[Any, str, Any]  # an object, the name of one of its attributes, and the value
 _CELL = "<cell>"  # and a number, names a variable of a closure
 _CONTAINERS = (dict, list, tuple, set, frozenset)
@@ -107,6 +109,7 @@ def settings_in(graph: ObjectGraph) -> list[Setting]:
 
 
 def _candidates(graph: ObjectGraph) -> Iterator[Setting]:
+    "What the job's code can read from the user's modules: functions' parts, globals, class attributes and patches."
     code = graph.users_code()
     functions = [part for part in code if not isinstance(part, type)]
     attributes = graph.attributes_used()
@@ -114,7 +117,8 @@ def _candidates(graph: ObjectGraph) -> Iterator[Setting]:
         module for module in graph.of(types.ModuleType) if imported_by_name(module_variables(module).get("__name__"))
     ]
     for function in functions:
-        module = sys.modules.get(name := function.__globals__.get("__name__"))
+        name = function.__globals__.get("__name__")
+        module = sys.modules.get(name)
         by_name = "<" not in function.__qualname__  # a lambda or a closure is sent whole, with its globals
         if by_name and imported_by_name(name) and vars(module) is function.__globals__:
             modules.append(module)
@@ -123,8 +127,9 @@ def _candidates(graph: ObjectGraph) -> Iterator[Setting]:
     for cls in code:
         if isinstance(cls, type) and imported_by_name(cls.__module__) and not issubclass(cls, enum.Enum):
             for name, value in vars(cls).items():
-                read = name in attributes and not hasattr(type(value), "__get__") or _is_data(value)
-                if read and name[:2] != "__" or type(value) is types.FunctionType:
+                is_read = name in attributes and not hasattr(type(value), "__get__")
+                is_setting = (is_read or _is_data(value)) and name[:2] != "__"
+                if is_setting or type(value) is types.FunctionType:
                     yield cls, name, value
     yield from ((m, n, value) for (m, n), value in graph.module_attributes.items() if imported_by_name(m.__name__))
     for module in dict.fromkeys(modules):
@@ -141,9 +146,9 @@ def _parts_of(function: Any) -> Iterator[Setting]:
         if values and not any(map(_is_marker, values)):
             yield function, name, getattr(function, name)
     yield from ((function, name, value) for name, value in vars(function).items() if name[:2] != "__")
-    for place, cell in enumerate(function.__closure__ or ()):
+    for index, cell in enumerate(function.__closure__ or ()):
         with suppress(ValueError):  # it is empty
-            yield function, f"{_CELL}{place}", cell.cell_contents
+            yield function, f"{_CELL}{index}", cell.cell_contents
 
 
 def _is_data(value: object) -> bool:
@@ -153,7 +158,8 @@ def _is_data(value: object) -> bool:
     while level := [part for part in level if not is_atom(type(part))]:
         if not all(type(part) in _CONTAINERS or (type(part) is np.ndarray and part.dtype != object) for part in level):
             return False
-        if (count := count + sum(part.size if type(part) is np.ndarray else len(part) + 1 for part in level)) > 10**5:
+        count = count + sum(part.size if type(part) is np.ndarray else len(part) + 1 for part in level)
+        if count > 10**5:
             return False
         level = gc.get_referents(*level)
     return True
@@ -166,7 +172,7 @@ def _is_marker(value: object) -> bool:
         kind.__bases__ == (object,) and hasattr(value, "__dict__") and not vars(value) and not callable(value)
     )
 
-# %% ../../../../nbs/api/core/workers/spawn/process_state.ipynb #f2c70d03
+# %% ../../../../nbs/api/core/workers/spawn/process_state.ipynb #4418c042
 ClassData = dict[tuple[str, str], dict[str, Any]]  # by module and class
 
 
@@ -176,7 +182,8 @@ def class_data_in(graph: ObjectGraph) -> ClassData:
         library = str(cls.__module__).partition(".")[0]
         if is_users(cls) or issubclass(cls, enum.Enum) or library in ("winloaders", *sys.stdlib_module_names):
             continue
-        if data := {name: value for name, value in list(vars(cls).items()) if name[:2] != "__" and _is_data(value)}:
+        data = {name: value for name, value in list(vars(cls).items()) if name[:2] != "__" and _is_data(value)}
+        if data:
             found[cls.__module__, cls.__qualname__] = data
     return found
 
@@ -193,7 +200,7 @@ def changed_class_data(data: ClassData) -> list[Setting]:
                     settings.append((cls, name, value))
     return settings
 
-# %% ../../../../nbs/api/core/workers/spawn/process_state.ipynb #93a5be0d
+# %% ../../../../nbs/api/core/workers/spawn/process_state.ipynb #144caed0
 _ABSENT = object()
 _replaced: list[Setting] = []
 
@@ -204,7 +211,8 @@ def apply_settings(settings: list[Setting]) -> None:
         _set(*_replaced.pop())
     for owner, name, value in settings:
         if type(owner) is types.FunctionType and name.startswith(_CELL):
-            owner, name = (owner.__closure__ or ())[int(name.removeprefix(_CELL))], "cell_contents"
+            owner = (owner.__closure__ or ())[int(name.removeprefix(_CELL))]
+            name = "cell_contents"
         own = vars(owner) if isinstance(owner, type) else variables_of(owner)
         built_in = name in ("__code__", "__defaults__", "__kwdefaults__", "cell_contents")
         before = getattr(owner, name) if built_in else own.get(name, _ABSENT)
@@ -235,7 +243,7 @@ def clear_caches(graph: ObjectGraph) -> None:
         if hasattr(function, "cache_clear") and is_users_module(function.__module__):
             function.cache_clear()
 
-# %% ../../../../nbs/api/core/workers/spawn/process_state.ipynb #9e888742
+# %% ../../../../nbs/api/core/workers/spawn/process_state.ipynb #09f73f99
 class Reloads:
     "Counts the times that one of the user's modules was found reloaded."
 
@@ -245,6 +253,7 @@ class Reloads:
 
     def count(self) -> int:
         specs = {name: vars(module).get("__spec__") for name, module in users_modules().items()}
-        self._count += any(self._specs.get(name, spec) is not spec for name, spec in specs.items())
+        if any(self._specs.get(name, spec) is not spec for name, spec in specs.items()):  # a reload makes a new one
+            self._count += 1
         self._specs.update(specs)
         return self._count

@@ -28,7 +28,7 @@ from .process_state import Setting, apply_settings, changed_class_data, imported
 from .send import JobMessage
 from ....registry import keep_built
 
-# %% ../../../../nbs/api/core/workers/spawn/receive.ipynb #194d62e4
+# %% ../../../../nbs/api/core/workers/spawn/receive.ipynb #4b18109a
 @dataclass
 class OpenJob:
     job: Job
@@ -39,7 +39,10 @@ class OpenJob:
 
 
 class Unpacker:
-    "Opens pickled jobs in a worker, and keeps their large parts from one job to the next."
+    """Opens pickled jobs in a worker, and keeps their large parts from one job to the next.
+
+    `prepare` gives the process the main one's state and imports, and `open` then unpickles the job. A job that the
+    worker has kept whole needs only the first."""
 
     def __init__(self) -> None:
         self._kept: dict[str, Any] = {}  # by key; as bytes until they are needed
@@ -64,14 +67,16 @@ class Unpacker:
             if isinstance(self._kept[key], bytes):
                 self._kept[key] = unpacked(self._kept[key])
         apart = Table(self._kept[key].copy() for key in message.list_keys)
-        unpickler, rest = apart.reader(message.data, message.layout.buffers(attachments)), len(message.layout.blocks)
+        unpickler = apart.reader(message.data, message.layout.buffers(attachments))
+        rest = len(message.layout.blocks)
         received[:] = attachments[rest + len(message.records_layout.blocks) :]
         opened.set(cleanup)
         unpickling.append(None)
         try:
             _, classes = unpickler.load()
             apart.entries += self._records(message, classes, attachments[rest:]) if message.plain else []
-            (job, settings, generators), table = unpickler.load(), unpickler.load()
+            (job, settings, generators) = unpickler.load()
+            table = unpickler.load()
         finally:
             received.clear()
             unpickling.clear()
@@ -84,7 +89,8 @@ class Unpacker:
         return OpenJob(job, settings, generators, table, Bulk(Plain(part, len(part), classes) for part in plain))
 
     def _records(self, message: JobMessage, classes: list[type], blocks: list[Any]) -> list[Any]:
-        if isinstance(data := self._kept[message.records_key], bytes):
+        data = self._kept[message.records_key]
+        if isinstance(data, bytes):
             with _without_collecting():
                 reader = Table(classes).reader(data, message.records_layout.buffers(blocks))
                 self._kept[message.records_key] = reader.load()
@@ -92,13 +98,15 @@ class Unpacker:
 
 
 def _import_lightly(names: list[str]) -> None:
+    "Import `names` with placeholders for their heavy parts, and then as usual any that failed that way."
     with deferring():
         _import(names)
     _import(names)
 
 
 def _import(names: list[str]) -> None:
-    if missing := [name for name in names if name not in sys.modules]:
+    missing = [name for name in names if name not in sys.modules]
+    if missing:
         with _without_collecting():
             for name in missing:
                 with suppress(ImportError):  # if the job needs it, unpickling says so
@@ -107,7 +115,8 @@ def _import(names: list[str]) -> None:
 
 @contextmanager
 def _without_collecting() -> Iterator[None]:
-    "For making a million objects that last. The collector would go through them all after each epoch."
+    """Keep the collector away from what the block makes, for good. It would go through a million records after each
+    epoch."""
     gc.unfreeze()  # some of those that were frozen may have been dropped since
     gc.collect()
     gc.disable()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ThreadWorker', 'Threaded']
 
-# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #d6fc8b62
+# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #91fb56e1
 import io
 import threading
 import traceback
@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from ...check.verdicts import Accept, Demote, Recheck, Verdict
+from ...check.verdicts import Accept, FallBack, Recheck, Verdict
 from ...inspection.bulk import Bulk
 from ...inspection.graph import ObjectGraph
 from ...job.breakpoints import passing_breakpoints
@@ -36,12 +36,12 @@ from ..pool import Pool, Session, Worker
 from .copies import Copies
 from .devices import FOR_ONE_THREAD, KeepOffDevice, WrongThread, one_thread_only
 from .lock import sharing_lock
-from ...writes.detector import Look
+from ...writes.detector import WriteDetector
 from ...writes.places import Write
 
-# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #1f40abe1
+# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #99a670ce
 class _KeepingGenerators:
-    "The lock, for threads that draw from the user's own generators. Those stay as they are, and so stay twins."
+    "The sharing lock, for threads that draw from the user's own generators. It puts those back after each item."
 
     def __init__(self, generators: list[Any]) -> None:
         self._generators = generators
@@ -55,7 +55,7 @@ class _KeepingGenerators:
     def __exit__(self, *error: object) -> None:
         self._held.close()
 
-# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #f6512d98
+# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #1e230467
 @dataclass
 class ThreadWorker(Worker):
     "Makes items from its own copy of the job, with its own random generators."
@@ -67,7 +67,9 @@ class ThreadWorker(Worker):
     name = "A loader thread"
 
     def __post_init__(self) -> None:
-        self._resources, self._progress, self._thread = ExitStack(), Progress(), 0
+        self._resources = ExitStack()
+        self._progress = Progress()
+        self._thread = 0
         self._session = -1
 
     def start(self) -> None:
@@ -88,10 +90,12 @@ class ThreadWorker(Worker):
             job = self.copies.make(self._resources)
             job.start()
             graph = ObjectGraph(job, bulk=Bulk())
-            look = Look(graph, self.settings.strict, in_worker=True)
+            detector = WriteDetector(graph, self.settings.strict, in_worker=True)
             lock = self.copies.put_under(job, sharing_lock)  # last, since through it a walk would reach all the program
             lock = _KeepingGenerators(self.shared_generators) if lock and self.shared_generators else lock
-            self._runner = Runner(job, self.settings, graph.generators(), self._progress, session.number, lock, look)
+            self._runner = Runner(
+                job, self.settings, graph.generators(), self._progress, session.number, lock, detector
+            )
         except BaseException as error:
             return Failure.of(error)
         return None
@@ -118,10 +122,12 @@ class ThreadWorker(Worker):
         frame = thread_frames().get(self._thread)
         return "".join(traceback.format_stack(frame, limit=12)).rstrip() if frame else ""
 
-# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #1cae1eb9
+# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #8b6bbcdf
 @contextmanager
 def _keeping_positions(handles: list[Any]) -> Iterator[None]:
-    "Another loader's threads may be reading the same files, so those are only touched under the lock."
+    """Put the files among `handles` back where they were, after the block.
+
+    Another loader's threads may be reading the same files, so those are only touched under the lock."""
     positions: list[tuple[Any, int]] = []
 
     def note() -> None:
@@ -148,23 +154,30 @@ def _keeping_positions(handles: list[Any]) -> Iterator[None]:
 
 
 @dataclass
-class _Memory:
+class _SeenWrites:
     "What a loader's first items were seen to write to, inside a library."
 
     stages: dict[str, str] = field(default_factory=dict)  # see `Copies`
     advances: str = ""
 
 
-_memories: "weakref.WeakKeyDictionary[object, _Memory]" = weakref.WeakKeyDictionary()
+_memories: "weakref.WeakKeyDictionary[object, _SeenWrites]" = weakref.WeakKeyDictionary()
 
 
 class Threaded(Executor):
+    """A job that is ready to be copied for each thread.
+
+    The check makes its first items inside `watching`, and then asks `admit` whether threads may repeat them."""
+
     traits = TRAITS["threads"]
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
-        self._memory = _memories.setdefault(key, _Memory())
-        self._copies, self._graph, self._settings = Copies(job, graph, self._memory.stages), graph, settings
-        self.note, self.advances = self._copies.note(), self._memory.advances
+        self._memory = _memories.setdefault(key, _SeenWrites())
+        self._copies = Copies(job, graph, self._memory.stages)
+        self._graph = graph
+        self._settings = settings
+        self.note = self._copies.note()
+        self.advances = self._memory.advances
 
     @contextmanager
     def open(self, size: int, fresh: bool = False) -> Iterator[Session]:
@@ -191,11 +204,13 @@ class Threaded(Executor):
             yield
 
     def admit(self, writes: list[Write]) -> Verdict:
-        state, locked = self._copies.shared_state, self._copies.locked
-        if name := state.lasting_write(writes):
+        state = self._copies.shared_state
+        locked = self._copies.locked
+        name = state.lasting_write(writes)
+        if name:
             what = f"Making an item writes to {name}, which threads share, so each can depend on the items before it."
             fix = "To use threads, make each item from its index alone, and work on copies of the data."
-            return Demote(Cause(SHARING, what, fix))
+            return FallBack(Cause(SHARING, what, fix))
         self.advances = self._memory.advances = state.librarys_write()
         needed = self._copies.stages_holding(state.changed())
         self._memory.stages.update(needed)
@@ -203,7 +218,7 @@ class Threaded(Executor):
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        "A repeat must take nothing from the user's global generators, nor from a file that is read in order."
+        "Undo what a repeat takes from the user's global generators, or from a file that is read in order."
         with preserved(GLOBAL_GENERATORS), _keeping_positions(open_handles(self._copies.shared)):
             before = list(map(get_state, GLOBAL_GENERATORS))
             yield
