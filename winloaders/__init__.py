@@ -281,7 +281,7 @@ def __getattr__(name: str) -> Any:
 def __dir__() -> list[str]:
     return [*__all__, *_NOT_IN_STAR, "portable", "__version__"]
 
-# %% ../nbs/api/package.ipynb #678ae453
+# %% ../nbs/api/package.ipynb #6329d56c
 _MOVED = {
     "winloaders.loaders": "winloaders.for_fastai.loader",
     "winloaders.torch_loader": "winloaders.for_torch.loader",
@@ -320,4 +320,4 @@ class _MovedModules:
         vars(module)["__getattr__"] = look_up
 
 
-sys.meta_path.append(_MovedModules())
+sys.meta_path.insert(0, _MovedModules())  # ahead of any empty folder that an upgrade has left behind

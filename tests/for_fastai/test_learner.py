@@ -256,4 +256,4 @@ def test_from_dsets_refuses_what_its_loaders_would_ignore():
     known = {"bs": 2, "path": ".", "device": "cpu", "shuffle": False, "drop_last": False, "after_item": abs}
     assert WinDataLoaders.from_dsets([-1, 2], **known).one_batch().tolist() == [1, 2]
     assert WinDataLoaders.from_dsets([-1, 2], dl_type=Scaled, factor=3, **known).one_batch().tolist() == [3, 6]
-    assert len(WinDataLoaders.from_dsets([1, 2], bs=1, dl_type=vision.WeightedDL, wgts=None).train) == 2
+    assert len(WinDataLoaders.from_dsets([1, 2], bs=1, dl_type=vision.PartialDL, partial_n=2).train) == 2

@@ -53,7 +53,7 @@ def outcomes(make, count):
 
 def shortcut(dataset, **options):
     job = TorchJob(DataLoader(dataset), options := Options(**options))
-    assert not job.image_problems(options)
+    assert not job.images.problems(options)
     return job.make_item
 
 
