@@ -1,17 +1,14 @@
 """The measurements. Each yields `Tables`."""
 
 import gc
-import hashlib
 import multiprocessing
 import pickle
-import subprocess
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import contenders
@@ -132,28 +129,6 @@ def _memory(kind: str) -> dict[int, float]:
     return {child.pid: getattr(child.memory_full_info(), kind) / 2**20 for child in workers}
 
 
-def _path_length(path: str) -> tuple:  # fastai can't dispatch on `tuple[int, int]`
-    return len(hashlib.sha256(path.encode() * 200).digest()), 0
-
-
-def scale(given: Namespace, source: workloads.Source) -> Tables:
-    """Ten times the items."""
-    counts = source.count(100_000), source.count(1_000_000)
-    lists = {count: [f"photos/class/{number:07}.jpg" for number in range(count)] for count in counts}
-    loaders, memory = {}, {}
-    winloaders.shutdown()
-    for count, items in lists.items():
-        stock = TfmdDL(items, bs=256, shuffle=True, after_item=_path_length, num_workers=0)
-        items_per_second(loaders.setdefault(f"{count:,} items", contenders.ours("spawn", stock, given.workers)))
-        memory[f"{count:,} items"] = summary(list(_memory("uss").values()))
-    yield (
-        "spawn as the list grows, items/s",
-        interleaved({n: partial(items_per_second, dl) for n, dl in loaders.items()}, given.repeats),
-    )
-    memory["the longer list itself"] = summary([sum(map(sys.getsizeof, [items, *items])) / 2**20])
-    yield "a worker's own memory as the list grows, MiB", memory
-
-
 def memory(given: Namespace, source: workloads.Source) -> Tables:
     """What workers add."""
     rows = {}
@@ -185,23 +160,6 @@ def memory(given: Namespace, source: workloads.Source) -> Tables:
 
 def _row_sum(table: Any, index: int) -> float:
     return float(table[index].sum())
-
-
-def naming(given: Namespace, source: workloads.Source) -> Tables:
-    """Finding the object that can't be pickled, at the end of a million items."""
-    count = source.count(1_000_000)
-    for kind, make in (
-        ("paths", lambda n: Path(f"photos/{n}.jpg")),
-        ("records", lambda n: {"id": n, "file": f"{n}.jpg"}),
-    ):
-        items = [make(number) for number in range(count)]
-        loader = WinDL([*items, {"core": hashlib.md5()}], after_item=str, strategy="spawn", num_workers=1)
-
-        def name(loader: WinDL = loader) -> None:
-            assert f"dataset[{count}]['core']" in loader.plan.reason
-
-        trials = {"pickle.dumps": partial(seconds, partial(pickle.dumps, items)), "the plan": partial(seconds, name)}
-        yield f"naming the object at fault among {count:,} {kind}, s", interleaved(trials, given.repeats)
 
 
 def _cpu_seconds() -> float:
@@ -242,21 +200,6 @@ def overhead(given: Namespace, source: workloads.Source) -> Tables:
         yield f"a batch of one tiny item, {library}, µs", interleaved(trials, 3 * given.repeats)
 
 
-def imports(given: Namespace, source: workloads.Source) -> Tables:
-    """`from winloaders import *` beside each of fastai's star imports."""
-    for application in ("vision", "text", "tabular"):
-        lines = ["from time import perf_counter as _now", "_began = _now()"]
-        for module in (f"fastai.{application}.all", "winloaders"):
-            lines += [f"from {module} import *", "print(_now() - _began)"]
-        command = [sys.executable, "-W", "ignore", "-c", "\n".join(lines)]
-        runs = [
-            subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-            for _ in range(given.repeats)
-        ]
-        alone, both = (summary(list(map(float, column))) for column in zip(*runs))
-        yield f"importing fastai.{application}.all, s", {"alone": alone, "with winloaders": both}
-
-
 class _ReadyMade:
     def __init__(self, loader: Any) -> None:
         plain = loader.new(after_batch=[], device=torch.device("cpu"))
@@ -290,6 +233,6 @@ ALL = {
         *(steady, images, validation, folders, awkward, filling, quality),
         *(small, ceiling, in_step),
         *(hits, checkpoints),
-        *(waits, fit, tables, scale, memory, naming, records, overhead, imports, gpu),
+        *(waits, fit, tables, memory, records, overhead, gpu),
     )
 }

@@ -38,7 +38,7 @@ def pytest_collection_modifyitems(items):
         return "program" in marks, "fastai" not in marks, "restarts" in marks
 
     for item in items:
-        if item.get_closest_marker("program") and not item.get_closest_marker("core"):
+        if item.get_closest_marker("program"):
             item.add_marker("slow")
     items.sort(key=place)
     gc.freeze()  # or each collection goes through all of fastai, here and in forked workers

@@ -4,10 +4,12 @@ from contextlib import contextmanager
 
 import torch
 from fastai.basics import Callback, CrossEntropyLossFlat, DataLoaders, Learner, params, set_seed
+from fastai.callback.progress import CSVLogger
 from support import Items
 from torch import nn
 
 from winloaders import AutoWorkersCallback, ResumeCallback
+from winloaders.core.system.wrapping import Wrapped
 from winloaders.resume import run_of_fits as run
 
 
@@ -49,14 +51,23 @@ class Killer:
 def process(ends_cleanly=False):
     """The block stands for a process of its own. Unless it ends cleanly, it is killed: at its end, if not before."""
     run.runs.clear()
+    logs = []
+
+    def note_log(before_fit, logger, arguments, keywords):
+        before_fit()
+        logs.append(vars(logger).get("file"))
+
     try:
-        yield
+        with Wrapped([(CSVLogger, "before_fit")], note_log):
+            yield
         for each in run.runs.values() if ends_cleanly else ():
             each.end()
     except Killed:
         pass
     finally:
         run.runs.clear()
+        for file in filter(None, logs):  # as the OS would. Otherwise a later test gets a ResourceWarning
+            file.close()
 
 
 def point(index):

@@ -6,7 +6,7 @@ import math
 import pytest
 from support import ROOT, run_python
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.program
 TITLES = {
     "steady": "photos, items/s",
     "images": "by image option",
@@ -23,12 +23,9 @@ TITLES = {
     "waits": "first batch of a later epoch",
     "fit": "epochs from a cold start",
     "tables": "collaborative",
-    "scale": "as the list grows",
     "memory": "added by all workers",
-    "naming": "the object at fault",
     "records": "CPU before the first batch",
     "overhead": "one tiny item",
-    "imports": "importing fastai.text",
     "gpu": "a ResNet-18 epoch",
 }
 

@@ -91,6 +91,7 @@ def test_a_traceback_is_no_longer_than_stocks_and_ends_in_the_transform(strategy
     )
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.restarts
 def test_the_explanation_has_the_workers_state_and_they_leave_when_told(witness):
@@ -147,6 +148,7 @@ SLOW = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", SLOW)
 def test_the_slow_stage_is_named(stage, files, capsys):
     slow, layers, advised = SLOW[stage]

@@ -2,7 +2,6 @@
 
 import ast
 import graphlib
-import os
 import re
 import shutil
 
@@ -91,13 +90,11 @@ def test_each_folders_first_page_lists_its_modules():
 
 LOAD_AN_EPOCH = """
 import importlib.util, sys
-# An editable install would find the missing folder in the checkout.
-sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in finder.__module__]
 import torch
-from winloaders import WinDL, WinTorchDL
 import fastai.vision.core  # with which a fastai loader looks for photos
 
-assert not importlib.util.find_spec(f"winloaders.{sys.argv[1]}")
+# An editable install would find the missing folder in the checkout.
+sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in finder.__module__]
 
 class Numbers:
     def __len__(self):
@@ -110,22 +107,26 @@ class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return iter(range(64))
 
-for loader in (
-    WinTorchDL(Numbers(), 4, num_workers=1, strategy=sys.argv[2]),
-    WinTorchDL(Stream(), 4, num_workers=1, strategy=sys.argv[2]),
-    WinDL(Numbers(), 4, num_workers=1, strategy=sys.argv[2]),
-):
-    loader.start_workers()
-    assert torch.cat(list(loader)).tolist() == list(range(64))
-    assert loader.plan.strategy == sys.argv[2] and loader._planner.usage.workers_delivered
+for feature in sys.argv[2:]:  # in one process, since importing fastai takes longer than all the rest
+    for name in [name for name in sys.modules if name.startswith("winloaders")]:
+        del sys.modules[name]
+    sys.path.insert(0, f"without {feature}")
+    from winloaders import WinDL, WinTorchDL, shutdown
+
+    assert not importlib.util.find_spec(f"winloaders.{feature}")
+    for kind, data in (WinTorchDL, Numbers()), (WinTorchDL, Stream()), (WinDL, Numbers()):
+        loader = kind(data, 4, num_workers=1, strategy=sys.argv[1])
+        loader.start_workers()
+        assert torch.cat(list(loader)).tolist() == list(range(64))
+        assert loader.plan.strategy == sys.argv[1] and loader._planner.usage.workers_delivered
+    shutdown()
+    print(feature)
 """
 
 
 @pytest.mark.program
-@pytest.mark.parametrize("feature", FEATURES)
-def test_an_epoch_loads_without_a_features_folder(feature, tmp_path):
-    shutil.copytree(PACKAGE, tmp_path / "winloaders")
-    shutil.rmtree(tmp_path / "winloaders" / feature)
-    strategy = "fork" if "fork" in PROCESSES and feature != "resume" else "spawn"
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
-    run_python("-W", "ignore", "-c", LOAD_AN_EPOCH, feature, strategy, cwd=tmp_path, env=environment)
+def test_an_epoch_loads_without_each_features_folder(tmp_path):
+    for feature in FEATURES:
+        copy = shutil.copytree(PACKAGE, tmp_path / f"without {feature}" / "winloaders")
+        shutil.rmtree(copy / feature)
+    assert run_python("-c", LOAD_AN_EPOCH, PROCESSES[0], *FEATURES, cwd=tmp_path).stdout.split() == FEATURES

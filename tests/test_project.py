@@ -20,6 +20,7 @@ def test_the_notebooks_pass_under_nbdevs_older_command():
     assert result.returncode == 0 and "Success." in result.stdout, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_importing_shadows_patches_and_starts_nothing():
     code = """
 import sys, threading, random, psutil, winloaders
@@ -56,6 +57,7 @@ def test_the_doctor_fails_when_workers_cant_start(tmp_path, monkeypatch, capsys)
     assert cli.main(["doctor"]) == 1 and re.search("(?s)exit code 7.*Loading is broken", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 @pytest.mark.fastai
 def test_the_demo_trains_and_compares(capsys, monkeypatch):
     monkeypatch.setattr("winloaders.demo.write_sample_photos.__defaults__", (20,))

@@ -41,6 +41,7 @@ def registered_things():
     return [register(lambda x: -x), register(lambda x: x), adder(1), adder(2), factorial, Scale(10), Scale(20)]
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_standard_pickle_carries_them_to_a_fresh_interpreter(tmp_path):
     (tmp_path / "things").write_bytes(pickle.dumps(registered_things()))
@@ -49,6 +50,7 @@ def test_standard_pickle_carries_them_to_a_fresh_interpreter(tmp_path):
     assert run_python("-c", code, cwd=tmp_path).stdout.strip() == "[-4, 4, 5, 6, 24, 40, 80] True"
 
 
+@pytest.mark.slow
 def test_they_work_in_a_stock_torch_loader_under_spawn():
     things = registered_things()
     data = Items(register(lambda index: (things[5](things[2](index)), os.getpid())), 8)
@@ -87,6 +89,7 @@ def test_a_registered_function_keeps_what_fastai_dispatches_on():
     assert len(DataBlock(item_tfms=[negate, register(lambda x: x)]).item_tfms) == 3  # with ToTensor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", WORKERS)
 def test_registered_code_loads_on_every_strategy(strategy, witness):
     _, _, add, _, _, scale, _ = registered_things()

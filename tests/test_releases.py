@@ -8,7 +8,7 @@ import zipfile
 import pytest
 from support import ROOT, SCRIPTS, run_python
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.program
 KEPT = ["same names", "same files", "same batches"]
 RELEASES = {
     "97e9531": KEPT,

@@ -83,6 +83,7 @@ def test_a_fastai_that_is_too_old_gets_a_clear_message(tmp_path, monkeypatch):
     assert not report["ok"]
 
 
+@pytest.mark.slow
 def test_a_fastai_that_cant_be_imported_is_found_by_importing_it(tmp_path):
     pretend(tmp_path, "torch", "2.16.0+cu130")
     (tmp_path / "fastai.py").write_text("from torch.jit import no_script")
@@ -107,6 +108,7 @@ def test_a_library_that_is_known_to_break_part_of_fastai_is_named(monkeypatch):
     assert report["ok"] and re.search("(?s)2.3.41: .*can't tokenize.*Run: pip install .*fastcore<", repr(report))
 
 
+@pytest.mark.slow
 def test_a_newer_library_gets_one_warning(tmp_path):
     pretend(tmp_path, "torch", "3.1.0")
     code = "from winloaders import WinTorchDL, per_worker; print(len(list(WinTorchDL(range(4)))))"

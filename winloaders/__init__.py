@@ -45,9 +45,8 @@
 - `winloaders.core.pickling.stand_ins`: An object that takes the place of one that can't be sent, and shows any use
 - `winloaders.core.planning.causes`: What sets the strategies apart, and the messages that say why one is ruled out
 - `winloaders.core.planning.commit`: How many workers fit in free memory, and under Windows' commit limit
-- `winloaders.core.planning.worker_count`: Revise the number of workers as facts come in
+- `winloaders.core.planning.count_revisions`: Revise the number of workers as facts come in
 - `winloaders.core.system.accelerator`: Whichever GPU torch has: CUDA, ROCm, Intel's XPU or Apple's MPS
-- `winloaders.core.system.connections`: Has this process opened a connection that a forked worker would share?
 - `winloaders.core.system.file_versions`: Tell whether a file has changed, without reading it
 - `winloaders.core.system.frames`: Where each thread is
 - `winloaders.core.system.heap`: Keep a worker's memory from one batch to the next
@@ -56,11 +55,12 @@
 - `winloaders.core.system.light_imports`: Leave out of a worker what items hardly ever use
 - `winloaders.core.system.priority`: Let a worker import its libraries on idle time alone
 - `winloaders.core.system.shared_memory`: Blocks that no crash can leave behind
+- `winloaders.core.system.sockets`: Has this process opened a connection that a forked worker would share?
 - `winloaders.core.system.versions`: Which versions work together, and the commands that install them
 - `winloaders.core.usage`: How a loader has really loaded, for its `plan` and for the summary of a program
 - `winloaders.core.workers.executor`: The interface that spawn, fork and threads share
 - `winloaders.core.workers.fork`: Copies of the main process, made at the start of each epoch
-- `winloaders.core.workers.pool`: Workers, the threads that own them, and the queue of requests for each epoch
+- `winloaders.core.workers.pool`: Workers, the threads that own them, and their queues of requests
 - `winloaders.core.workers.spawn.persistent`: Workers with state keep their job until the main process changes it
 - `winloaders.core.workers.spawn.send`: A snapshot of a job that a spawned worker can open
 - `winloaders.core.workers.spawn.unsendable`: Give each part that can't be pickled a stand-in, and word the warning if an item needs it

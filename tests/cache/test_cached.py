@@ -53,6 +53,7 @@ def at_the_top_of_a_module(index):
     return 3 * index
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_workers_share_the_results(strategy, witness, ran):
@@ -94,6 +95,7 @@ print(read("text"), "fastai" in sys.modules)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_results_survive_a_restart_until_code_or_a_setting_changes(tmp_path):
     (tmp_path / "text").write_text("1234")
@@ -202,6 +204,7 @@ def test_what_cant_be_cached_still_runs_and_says_why():
     assert Store().usage()[0] == 0
 
 
+@pytest.mark.slow
 def test_a_key_that_costs_more_than_the_function_is_reported():
     table = [number / 2 for number in range(50_000)]  # whole numbers are hashed at once
     look_up = cached(lambda index: table[index])
@@ -209,6 +212,7 @@ def test_a_key_that_costs_more_than_the_function_is_reported():
         assert list(map(look_up, range(8))) == table[:8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_hidden_change_is_found_before_any_stale_hit(strategy, hide, ran):
     scaled = cached(lambda index: print("ran") or index * hidden() + 1000 * hidden())

@@ -110,11 +110,13 @@ def check(edits, capsys):
         assert run_afresh()[0] == true and capsys.readouterr().out.count("ran") == 11  # the true ones alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_each_edit_is_seen(name, capsys):
     check([[name]], capsys)
 
 
+@pytest.mark.slow
 @pytest.mark.core  # bytecode differs between Pythons
 @settings(max_examples=15)
 @given(edits=st.lists(st.sets(st.sampled_from(NAMES), min_size=1, max_size=3), min_size=2, max_size=6))

@@ -352,6 +352,7 @@ def test_a_pure_function_may_be_called_by_another(ran):
     assert (read(), read(), ran()) == (1, 1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_native_readers_in_workers_are_stored_and_raise_no_alarm(strategy, tmp_path, witness):
     variables = {"imread": pytest.importorskip("cv2").imread, "folder": str(tmp_path), "__name__": "__main__"}

@@ -51,6 +51,7 @@ def test_workers_batches_are_pinned_once_and_off_the_training_thread(kind, strat
     assert threading.get_ident() not in {batch.pinned_by[0] for batch in batches[2:]}
 
 
+@pytest.mark.slow
 @pytest.mark.fastai
 @pytest.mark.parametrize("strategy", WORKERS)
 def test_a_fastai_loaders_batches_are_pinned_off_the_training_thread(strategy, accelerator):

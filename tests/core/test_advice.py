@@ -115,6 +115,7 @@ def no_hook_lasts():
         shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_advice_works_when_it_is_followed(case, tmp_path, witness, no_hook_lasts):
     def load(followed):

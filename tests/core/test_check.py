@@ -73,6 +73,7 @@ def counter_beside_noise():
 STATEFUL = [Counter, closure_counter, growing_vocabulary, running_generator, native_iterator, shrinking_list]
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("strategy", WORKERS)
 @pytest.mark.parametrize("kind", [*STATEFUL, filled_queue, counter_beside_noise])
@@ -99,6 +100,7 @@ def test_a_generator_that_items_dont_use_is_no_reason_for_a_fallback(witness):
     assert witness.confirm("spawn") and list(data.unused) == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_setting_lost_on_the_way_ends_on_threads(monkeypatch, witness):
     monkeypatch.setattr(string, "digits", "01")
     dl = WinTorchDL(
@@ -111,6 +113,7 @@ def test_a_setting_lost_on_the_way_ends_on_threads(monkeypatch, witness):
     witness.confirm("threads")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", PROCESSES)
 def test_the_process_id_in_an_item_fails_the_check(strategy):
     dl = started(
@@ -120,6 +123,7 @@ def test_the_process_id_in_an_item_fails_the_check(strategy):
         list(dl)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", WORKERS)
 def test_randomness_of_its_own_keeps_the_workers(strategy, witness):
     data = Items(lambda index: witness((index, np.random.default_rng().random())))
@@ -129,6 +133,7 @@ def test_randomness_of_its_own_keeps_the_workers(strategy, witness):
     witness.confirm(strategy)
 
 
+@pytest.mark.slow
 def test_a_changed_pipeline_is_checked_again(monkeypatch):
     dl = started(WinTorchDL(Items(abs), batch_size=4, strategy="spawn", num_workers=2))
     list(dl)
@@ -193,6 +198,7 @@ def test_threads_never_share_a_scratch_array():
         assert values(WinTorchDL(Items(make), batch_size=4, strategy="threads", num_workers=2)) == list(range(64))
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_forked_worker_that_deadlocks_gives_way_to_spawn(monkeypatch, witness):
     monkeypatch.setattr(limits, "FORK_PATIENCE_SECONDS", 1)

@@ -106,6 +106,7 @@ def pc(monkeypatch):
     return become
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("each, count", [(450 * MIB, 3), (1400 * MIB, 1)])
 def test_where_commit_is_short_the_first_worker_is_measured_before_others_start(each, count, pc, witness):
@@ -121,6 +122,7 @@ def test_where_commit_is_short_the_first_worker_is_measured_before_others_start(
     winloaders.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("asked, spare, plan", [(None, 400, "spawn 1"), (None, 0, "threads 4"), (2, 0, "spawn 2")])
 def test_a_jobs_arrays_count_against_the_commit(asked, spare, plan, pc, witness):

@@ -29,6 +29,7 @@ class KeepsLoader(Transform):
         self.loader = loader
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("strategy", PROCESSES)

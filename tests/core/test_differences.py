@@ -34,6 +34,7 @@ GENERATORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("kind", GENERATORS)
@@ -45,6 +46,7 @@ def test_generators_that_start_equal_stay_in_step(kind, strategy, witness):
     witness.confirm(strategy)
 
 
+@pytest.mark.slow
 def test_opencvs_generator_is_seeded_for_each_item(witness):
     cv2 = pytest.importorskip("cv2")
 
@@ -84,6 +86,7 @@ def test_a_native_generator_that_starts_equal_in_every_worker_never_repeats(stra
         assert len(set(values(dl) + values(dl))) == 128
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_a_stale_cache_in_a_library_gets_new_workers(tmp_path, witness):
     (labels := tmp_path / "labels").write_text("1\n" * 64)
@@ -95,6 +98,7 @@ def test_a_stale_cache_in_a_library_gets_new_workers(tmp_path, witness):
     assert values(dl) == [2] * 64 and dl.plan.strategy == "spawn" and witness.confirm("spawn") - before
 
 
+@pytest.mark.slow
 def test_each_worker_is_compared_before_its_batches_are_used():
     def spoil(worker):
         string.spoilt = worker
@@ -103,6 +107,7 @@ def test_each_worker_is_compared_before_its_batches_are_used():
     assert values(loader(lambda index: index + 100 * getattr(string, "spoilt", 0), "spawn")) == list(range(64))
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.filterwarnings("ignore::winloaders.errors.WorkerFallbackWarning")
 def test_labels_from_the_order_of_a_set_are_those_of_the_main_process():
@@ -119,6 +124,7 @@ def test_spawned_workers_order_a_set_alike():
     assert len(set(values(hashes))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", PROCESSES)
 def test_a_difference_that_only_shows_late_is_told(strategy):
     main = os.getpid()
@@ -186,6 +192,7 @@ def test_a_strided_slice_keeps_its_byte_order(strategy, witness):
     assert witness.confirm(strategy)
 
 
+@pytest.mark.slow
 def test_a_tensor_is_compared_however_deep_it_lies():
     def make(index):
         item = torch.tensor(os.getpid())
@@ -221,6 +228,7 @@ def test_two_passing_errors_in_one_batch_keep_the_workers(strategy, tmp_path, wi
     assert values(dl) == list(range(64)) and dl.plan.strategy == strategy and witness.confirm(strategy)
 
 
+@pytest.mark.slow
 @pytest.mark.restarts
 def test_new_workers_arent_restarted_to_find_that_an_item_is_random(witness):
     shutdown()
@@ -230,6 +238,7 @@ def test_new_workers_arent_restarted_to_find_that_an_item_is_random(witness):
     assert witness.confirm("spawn") and {child.pid for child in children()} == before
 
 
+@pytest.mark.slow
 def test_the_default_device_is_compared():
     batches = iter(loader(lambda index: torch.ones(2), "spawn"))  # torch can't draw the epoch's seed on `meta`
     torch.set_default_device("meta")
@@ -258,6 +267,7 @@ class Reader:
         return os.read(self.descriptor, 1)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("strategy", ["auto", *WORKERS])
 @pytest.mark.filterwarnings("ignore::winloaders.errors.WorkerFallbackWarning")
@@ -268,6 +278,7 @@ def test_a_native_reader_is_never_forked_and_threads_take_turns(strategy, tmp_pa
     assert dl.plan.strategy == "threads" and "dataset.make (Reader), so each item runs under a lock" in dl.plan.reason
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("first", [0, 40])
 def test_a_fork_that_hangs_in_a_later_epoch_moves_to_spawn(first, monkeypatch, witness):

@@ -37,6 +37,7 @@ def first_time(marker):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["making", "sending"])
 @pytest.mark.parametrize("strategy", PROCESSES)
 @pytest.mark.core
@@ -66,6 +67,7 @@ def test_a_killed_worker_is_replaced_and_the_batches_are_unchanged(strategy, mom
     assert eventually(lambda: list(started(dl)) and len(witness.confirm(strategy)) == 2, seconds=60)
 
 
+@pytest.mark.slow
 def test_a_worker_killed_between_epochs_is_replaced(witness):
     dl = loader(witness, "spawn")
     list(dl)
@@ -74,6 +76,7 @@ def test_a_worker_killed_between_epochs_is_replaced(witness):
         assert values(started(dl)) == ALL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", PROCESSES)
 @pytest.mark.core
 def test_an_item_that_crashes_every_worker_is_named_and_never_tried_here(strategy):
@@ -96,6 +99,7 @@ class Unpicklable(Exception):
         self.second = (n for n in second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [ValueError("bad"), Unpicklable("bad", []), SystemExit("bad")], ids=repr)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.core
@@ -137,6 +141,7 @@ def test_a_stall_is_reported_with_the_item_and_the_stack(strategy, tmp_path, mon
     assert "item 30" in message and "stuck_in_decoder" in message and "timeout=" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [2, 30])
 @pytest.mark.parametrize("strategy", ["spawn", "threads"])
 @pytest.mark.core
@@ -157,6 +162,7 @@ def test_a_worker_that_holds_the_gil_still_gives_its_stack():
         list(loader(backtracking, PROCESSES[0], timeout=1))
 
 
+@pytest.mark.slow
 def test_a_worker_stuck_on_an_abandoned_epoch_is_replaced(tmp_path):
     dl = loader(hanging_at(22, tmp_path / "never"), "spawn", num_workers=1)
     for number, _ in enumerate(dl):
@@ -193,6 +199,7 @@ def test_breaks_and_overlapping_epochs_mix_nothing_up(strategy):
     assert run(strategy) == run("serial")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.core
 def test_loaders_can_be_used_from_several_threads(strategy):
@@ -206,6 +213,7 @@ def test_loaders_can_be_used_from_several_threads(strategy):
         assert list(threads.map(run, range(3))) == [run(seed) for seed in range(3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", PROCESSES)
 def test_without_shared_memory_batches_and_arrays_take_the_pipe(strategy, monkeypatch, witness):
     table = torch.arange(64).repeat(8000, 1).T.contiguous()
@@ -222,6 +230,7 @@ def test_without_shared_memory_batches_and_arrays_take_the_pipe(strategy, monkey
     winloaders.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("allowed", [0, 1])
 def test_when_windows_is_out_of_memory_fewer_workers_start(allowed, tmp_path, witness):
     class Library:
@@ -247,6 +256,7 @@ def load_library(folder, allowed, main):
         raise error
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_idle_workers_leave_and_come_back(monkeypatch, witness):
     monkeypatch.setattr(pool, "IDLE_SECONDS", 0.5)
@@ -259,6 +269,7 @@ def test_idle_workers_leave_and_come_back(monkeypatch, witness):
     assert values([*seen, *batches]) == ALL and witness.confirm("spawn") - {worker}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", WORKERS)
 def test_shutdown_in_the_middle_of_an_epoch_loses_nothing(strategy):
     seen = []
@@ -270,6 +281,7 @@ def test_shutdown_in_the_middle_of_an_epoch_loses_nothing(strategy):
     assert values(seen) == ALL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", PROCESSES)
 @pytest.mark.core
 def test_what_a_worker_prints_or_warns_shows_once(strategy, capsys):
@@ -309,6 +321,7 @@ def test_a_default_socket_timeout_doesnt_break_the_pipe():
         socket.setdefaulttimeout(None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", WORKERS)
 def test_an_error_that_passes_is_tried_again_on_a_worker(strategy, tmp_path, witness):
     def make(index):

@@ -140,6 +140,7 @@ def own():
         yield stack.enter_context
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["spawn", "threads"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_workers_open_their_own(kind, strategy, tmp_path, own, witness):
@@ -231,6 +232,7 @@ def test_a_file_that_was_replaced_since_it_was_opened_gives_the_old_data(kind, t
     assert dl.plan.strategy in (["spawn"] if kind is memmap_slice else ["threads", "serial"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [binary_file, text_file])
 @pytest.mark.parametrize("strategy", ["threads", "spawn"])
 def test_a_second_loader_leaves_alone_a_file_that_threads_are_reading(kind, strategy, tmp_path, own):

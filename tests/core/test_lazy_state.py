@@ -55,6 +55,7 @@ class Packed(Signed):
         return self.make(len(packer.compress(bytes(index)) + packer.flush()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind, given", [(Signed, lambda: hashlib.md5(b"key")), (Packed, lambda: zlib.compressobj(0))])
 def test_a_default_never_takes_the_place_of_what_the_user_passed_in(kind, given, witness):
     data = kind(witness, given())
@@ -190,6 +191,7 @@ FILLS_A_SERIES = pytest.mark.xfail(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", PROCESSES)
 @pytest.mark.parametrize("kind", [pytest.param(Columns, marks=FILLS_A_SERIES), Timed, Owner])
 def test_what_stock_workers_load_gets_processes_and_no_warning(kind, strategy, witness):

@@ -13,6 +13,7 @@ import winloaders
 from winloaders import WinTorchDL
 
 
+@pytest.mark.slow
 def test_a_real_tokenizer_loads_in_spawned_workers(witness):
     tokenizers = pytest.importorskip("tokenizers")
     from huggingface_hub import hf_hub_download
@@ -28,6 +29,7 @@ def test_a_real_tokenizer_loads_in_spawned_workers(witness):
     witness.confirm("spawn")
 
 
+@pytest.mark.slow
 def test_an_albumentations_pipeline_never_repeats_itself(witness, monkeypatch):
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
     albumentations = pytest.importorskip("albumentations")
@@ -51,6 +53,7 @@ def test_an_albumentations_pipeline_never_repeats_itself(witness, monkeypatch):
         assert_same(run(strategy), batches)
 
 
+@pytest.mark.slow
 def test_paths_and_images_are_the_same_in_a_worker_without_fastai(witness):
     importlib.import_module("fastai.vision.all")  # it patches both classes
     winloaders.shutdown()

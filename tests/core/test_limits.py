@@ -43,6 +43,7 @@ if os.getenv("_WINLOADERS_WORKER"):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("winerror, one_starts", [(1455, False), (1455, True), (126, False), (126, True)])
 def test_a_workers_start_up_traceback_reaches_the_user(winerror, one_starts, tmp_path, monkeypatch, witness, capfd):
@@ -67,6 +68,7 @@ def test_a_full_temporary_folder_is_named(monkeypatch):
         assert values(spawned(Items(abs))) == ALL
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_descriptor_that_cant_be_sent_yet_is_sent_again(monkeypatch, witness):
     refusals, send = [errno.EMSGSIZE, errno.ENOBUFS, errno.EMSGSIZE], socket.send_fds
@@ -84,6 +86,7 @@ def test_a_descriptor_that_cant_be_sent_yet_is_sent_again(monkeypatch, witness):
     assert not refusals and witness.confirm("spawn")
 
 
+@pytest.mark.slow
 @posix_only
 def test_descriptors_are_bounded_for_many_loaders_and_many_arrays(witness):
     started(spawned(Items(abs), count=1))
@@ -101,6 +104,7 @@ def test_descriptors_are_bounded_for_many_loaders_and_many_arrays(witness):
     assert values([*seen, *batches]) == list(range(24)) * 2 and witness.confirm("spawn")
 
 
+@pytest.mark.slow
 @posix_only
 def test_the_last_descriptors_are_left_to_the_user(witness):
     import resource
@@ -123,6 +127,7 @@ def test_the_last_descriptors_are_left_to_the_user(witness):
     assert "Only 1 could start" in dl.plan.reason and "may open" in dl.plan.reason and witness.confirm("spawn")
 
 
+@pytest.mark.slow
 @linux_only
 def test_the_memory_of_large_batches_is_given_back_when_idle(witness):
     def shared_mib():

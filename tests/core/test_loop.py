@@ -72,6 +72,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", PROCESSES)
 @pytest.mark.parametrize("what", EDITS)
 def test_the_next_batch_shows_what_the_loop_wrote(what, strategy, witness):
@@ -109,6 +110,31 @@ def test_what_changes_at_every_step_only_costs_the_workers_if_items_read_it(read
             args.model.weight.data += 1
     witness.confirm("serial" if read else strategy)
     assert ("keeps changing" in loader.plan.reason) == read
+
+
+class Collator:
+    """Like a LightningModule: its pickle leaves the trainer out."""
+
+    def __init__(self, reads):
+        self.reads, self.trainer = reads, types.SimpleNamespace(step=0)
+
+    def __getstate__(self):
+        return {**vars(self), "trainer": None}
+
+    def collate(self, items):
+        late = self.reads and items[0] >= 120 and self.trainer is not None
+        return torch.tensor(items) + (self.trainer.step if late else 0)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_changing_trainer_that_pickling_drops_only_costs_the_workers_if_it_is_read(reads, witness):
+    collator = Collator(reads)
+    loader = counted("spawn", Items(witness, 160), collate_fn=collator.collate)
+    for step, batch in enumerate(loader):
+        assert batch.tolist() == [index + step * (reads and step >= 15) for index in range(8 * step, 8 * step + 8)]
+        collator.trainer.step += 1
+    assert loader.plan.strategy == ("serial" if reads else "spawn")
+    witness.confirm("spawn")
 
 
 def test_fallback_false_forbids_a_quiet_fallback_too():
@@ -239,6 +265,7 @@ def writers():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", PROCESSES)
 @pytest.mark.parametrize("what", WRITERS)
 def test_in_place_of_zero_the_program_reads_back_what_items_wrote(what, strategy):
@@ -406,6 +433,7 @@ def test_a_timeout_covers_the_first_item(strategy):
         list(loader)
 
 
+@pytest.mark.slow
 def test_a_stall_in_the_main_process_is_reported(monkeypatch):
     def stuck_on_the_share(index):
         time.sleep(2 * (index == 0 and not caught))

@@ -103,6 +103,7 @@ def test_auto_loads_cheap_items_serially_and_says_so_only_to_the_logger(caplog, 
     assert capsys.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_auto_takes_up_workers_when_later_items_are_slow(witness):
     def make(index):
         time.sleep(0.02 * (index >= 16))

@@ -62,6 +62,7 @@ def tensor_views():
     return lambda index: int(rows[index][-1] + columns[-1, index]) // 2
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("strategy", WORKERS)
 @pytest.mark.parametrize("kind", [recursive_cache, forwarding_wrapper, local_types, views_and_modules, tensor_views])
@@ -86,6 +87,7 @@ class Words(Items):
         return super().__getitem__(index % self.tok.core.digest_size)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.fastai
 def test_one_warning_names_the_object_and_the_fix(witness):
@@ -113,6 +115,7 @@ def test_the_path_leads_into_a_long_list():
     assert "dataset.make[4321]['hash'] (HASH)" in dl.plan.reason
 
 
+@pytest.mark.slow
 def test_processes_come_back_once_the_cause_is_mended(witness):
     dl = WinTorchDL(Words(witness), 4, strategy="spawn", num_workers=2)
     with pytest.warns(WorkerFallbackWarning):

@@ -49,6 +49,7 @@ def module(tmp_path, monkeypatch):
     sys.modules.pop(name, None)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_the_directory_and_the_environment(load, tmp_path, monkeypatch):
     (tmp_path / "number").write_text("5")
@@ -72,6 +73,7 @@ def test_settings_of_torch_and_pillow(load, monkeypatch):
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_a_setting_changed_after_the_import(load, module):
     units = module("FACTOR = 1\nclass Scale:\n    by = 1\n    def __call__(self, x): return FACTOR * self.by\n")
@@ -89,6 +91,7 @@ def test_a_global_that_cant_be_pickled_is_built_by_the_workers_own_import(load, 
     assert load(units.size) == 16
 
 
+@pytest.mark.slow
 @pytest.mark.restarts
 def test_an_edited_module_runs_as_the_main_process_has_it(module, witness):
     def load(make):
@@ -105,6 +108,7 @@ def test_an_edited_module_runs_as_the_main_process_has_it(module, witness):
     assert load(importlib.reload(units).convert) == 333
 
 
+@pytest.mark.slow
 def test_a_module_loaded_from_a_path_or_from_no_file(load, tmp_path, monkeypatch):
     (tmp_path / "my-plugin.py").write_text("def make(x): return 9\n")
     spec = importlib.util.spec_from_file_location("plugin_by_path", tmp_path / "my-plugin.py")
@@ -116,6 +120,7 @@ def test_a_module_loaded_from_a_path_or_from_no_file(load, tmp_path, monkeypatch
         assert load(plugin.make) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_a_patched_method_comes_and_goes(load):
     @patch

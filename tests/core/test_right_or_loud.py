@@ -34,6 +34,7 @@ def parts(drawn, tmp_path, monkeypatch):
     return *first, tmp_path if defined_in == "module" else None, size, shuffle
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", WORKERS)
 @pipelines_with(HARMFUL)
 def test_a_harmful_pipeline_is_right_or_warns_by_name(parts, strategy):
@@ -42,6 +43,7 @@ def test_a_harmful_pipeline_is_right_or_warns_by_name(parts, strategy):
     assert found.epochs == pipelines.stock(*parts).epochs or warned, found.said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", WORKERS)
 @pipelines_with(HARMLESS)
 def test_a_harmless_pipeline_is_right_and_keeps_its_processes_in_silence(parts, strategy):

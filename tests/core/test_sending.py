@@ -68,6 +68,7 @@ USES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, 50])
 @pytest.mark.parametrize("use", USES)
 def test_a_part_that_an_item_uses_ends_on_threads(use, first, witness):
@@ -78,6 +79,7 @@ def test_a_part_that_an_item_uses_ends_on_threads(use, first, witness):
     assert dl.plan.strategy == "threads"
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_a_used_part_falls_back_in_the_first_epoch_of_a_cold_start(witness):
     shutdown()
@@ -182,6 +184,7 @@ def shared(request):
         yield SPAWN.RawArray("b", 1) if request.param == "RawArray" else torch.zeros(1).share_memory_(), lambda p: p
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.filterwarnings("ignore::winloaders.errors.WorkerWarning")  # it changes in mid-epoch
 def test_running_workers_share_what_torchs_would(shared, witness):
@@ -194,6 +197,7 @@ def test_running_workers_share_what_torchs_would(shared, witness):
     witness.confirm("spawn")
 
 
+@pytest.mark.slow
 def test_a_workers_write_to_a_shared_value_reaches_the_main_process():
     last = SPAWN.Value("q", 0)
 
@@ -229,6 +233,7 @@ RECORDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", RECORDS)
 def test_an_edit_to_one_of_many_records_takes_effect(kind, witness):
     build, box = RECORDS[kind]
@@ -313,6 +318,7 @@ def test_a_batchs_memory_is_only_used_again_when_no_part_of_it_is_kept(part, str
     assert (len({address for _, address in kept}) < 20) == (part == "nothing")
 
 
+@pytest.mark.slow
 @pytest.mark.fastai
 @pytest.mark.restarts
 def test_a_worker_leaves_out_large_imports_until_an_item_needs_them():

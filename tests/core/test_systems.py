@@ -93,6 +93,7 @@ def make(index):
     winloaders.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_sqlite_opens_on_a_network_path(tmp_path, witness):
     path = ("\\\\?\\" if WINDOWS else "/") + str(tmp_path / "a 100% #1 é.db")  # as a share's, it starts with two

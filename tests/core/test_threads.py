@@ -48,6 +48,7 @@ def hasty_switches():
     sys.setswitchinterval(before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make, after_item",
     [
@@ -65,6 +66,7 @@ def test_an_image_and_its_mask_stay_aligned(make, after_item, hasty_switches, wi
     assert dl.plan.strategy == "threads" and len(witness.take()) > 2
 
 
+@pytest.mark.slow
 def test_only_the_stage_that_shares_an_unknown_object_is_locked():
     inside = {name: threading.Lock() for name in ("read", "transform")}
     overlapped = {name: threading.Event() for name in inside}

@@ -45,6 +45,7 @@ PIXELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", WORKERS)
 @pytest.mark.parametrize("first", [0, 42])
 @pytest.mark.parametrize("kind", PIXELS)
@@ -338,6 +339,7 @@ def test_a_finalizer_never_runs_on_our_copies(strategy, tmp_path, witness):
     assert data.folder.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [None, "in the main process", pytest.param("in a worker", marks=pytest.mark.core)])
 def test_the_main_process_hands_over_to_cold_workers_in_mid_epoch(change, witness):
     class Slow(Items):

@@ -161,6 +161,7 @@ APPLICATIONS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("application", APPLICATIONS)
 def test_batches_equal_stock_and_a_model_trains(application, files, tmp_path, witness, one_thread):
     stock, factory, arguments, keywords, learner = application(files, tmp_path)

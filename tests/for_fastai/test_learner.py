@@ -64,6 +64,7 @@ def switch():
     winloaders.disable()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["from_dls", "callback", "enable"])
 def test_the_whole_learner_gives_stocks_results(way, files, tmp_path, witness, one_thread, switch):
     def run(convert=lambda dls: dls, callbacks=()):
@@ -118,6 +119,7 @@ def test_torch_loaders_are_converted_too(way, witness):
     assert isinstance(learn.dls.train, WinTorchDL) == (way == "from_dls") and witness.confirm("threads")
 
 
+@pytest.mark.slow
 def test_an_export_opens_without_this_package(files, tmp_path):
     block = vision.DataBlock(
         (vision.ImageBlock, vision.CategoryBlock),
@@ -188,6 +190,7 @@ def test_loader_stats_adds_two_columns_and_one_line_of_advice(capsys):
     assert capsys.readouterr().out.count("Add AutoWorkersCallback()") == 1
 
 
+@pytest.mark.slow
 def test_benchmark_workers_leaves_everything_as_it_was(files, tmp_path, capsys):
     def slow_step(image: vision.PILImage):
         time.sleep(0.03)

@@ -29,6 +29,7 @@ def epochs(dl, count=2):
     return [list(dl) for _ in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_every_strategy_and_count_gives_the_same_batches_and_losses(files, witness):
     def run(strategy, count):
@@ -51,6 +52,7 @@ def test_every_strategy_and_count_gives_the_same_batches_and_losses(files, witne
         assert_same(run(strategy, count), reference)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_without_random_transforms_the_batches_are_stock_fastais(strategy, files, witness, one_thread):
@@ -112,6 +114,7 @@ def test_an_item_that_is_sampled_twice_is_augmented_twice():
     assert len(set(values(dl))) == 8
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(
     length=st.integers(0, 70),
@@ -166,6 +169,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", WORKERS)
 @pytest.mark.parametrize("kind", LOADERS)
 def test_conversion_keeps_a_loaders_behaviour(kind, strategy, witness):
@@ -199,6 +203,7 @@ def test_wif_runs_in_each_worker(strategy, witness):
     assert len(witness.take() - {witness.main}) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_the_same_processes_serve_every_epoch_and_see_each_change(files, witness):
     dls = WinImageDataLoaders.from_path_func(

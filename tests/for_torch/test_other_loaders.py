@@ -76,6 +76,7 @@ class OwnIterator(DataLoader):
         return CountingWorkers(self) if self.num_workers else CountingHere(self)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", WORKERS)
 def test_a_subclass_that_keeps_or_wraps_torchs_iterator_gets_our_workers(strategy, ours, witness):
     order = [list(range(start, start + 4)) for start in range(0, 64, 4)]
@@ -89,6 +90,7 @@ def test_a_subclass_that_keeps_or_wraps_torchs_iterator_gets_our_workers(strateg
         witness.confirm(strategy)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("strategy", WORKERS)
 @pytest.mark.parametrize("count", [0, 2])
@@ -230,6 +232,7 @@ class Patches:
         return self.halves.pop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["auto", *WORKERS])
 @pytest.mark.parametrize("eager", [True, False])
 def test_a_datasets_own_loader_gets_the_workers(strategy, eager, enable, witness):

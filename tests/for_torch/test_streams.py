@@ -50,6 +50,7 @@ def test_persistent_workers_keep_their_state_until_the_dataset_changes(monkeypat
     assert [list(loader), list(loader)] == [[111, 111], [121, 121]]
 
 
+@pytest.mark.slow
 def test_lost_persistent_state_gets_a_warning():
     loader = WinTorchDL(CountsEpochs(), None, num_workers=1, persistent_workers=True)
     assert list(loader) == [10]

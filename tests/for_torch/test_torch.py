@@ -25,6 +25,7 @@ def two_epochs(make_loader):
     return [list(loader), list(loader), torch.rand(1)]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     length=st.integers(1, 70),
@@ -54,6 +55,7 @@ ARGUMENTS = {
 }
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("strategy", WORKERS)
 @pytest.mark.parametrize("dataset, name", [*((Items, name) for name in ARGUMENTS), (Batched, "batch_sampler")])
@@ -202,6 +204,7 @@ def past_errors(loader):
             return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("init", [None, abs])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_next_goes_on_after_an_error(strategy, init, witness):

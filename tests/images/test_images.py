@@ -102,6 +102,7 @@ RESIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [PILImage, PILImageBW])
 @pytest.mark.parametrize("resizer", [pytest.param("crop", marks=pytest.mark.core), *list(RESIZERS)[1:]])
 def test_odd_images_come_out_as_in_stock(resizer, kind, odd, tmp_path):
@@ -201,6 +202,7 @@ def test_a_finished_image_is_right_where_a_step_holds_its_own_method(files, tmp_
     assert Store(tmp_path).usage()[0] == len(stock)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fast", [False, True])
 def test_only_what_draws_nothing_is_kept_finished(fast, files, tmp_path):
     """One store serves every pipeline in turn, and then again."""
@@ -293,6 +295,7 @@ def test_a_bad_file_raises_as_in_stock_with_its_name(fault, options, files, tmp_
         pytest.raises(OSError, list, ours)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_every_strategy_gives_the_same_pixels_and_shares_the_cache(files, witness, tmp_path):
     def run(strategy, **options):

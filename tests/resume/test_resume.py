@@ -133,6 +133,7 @@ def compare(make, make_again, cut, epochs_before=1):
     assert_same([train(restored) for _ in expected], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LOADERS)
 @settings(max_examples=6)
 @given(
@@ -184,6 +185,7 @@ def run_loop(kinds, loop, strategy, saved, stop_after):
     return log
 
 
+@pytest.mark.slow
 @settings(max_examples=30, phases=[Phase.generate])
 @given(
     kinds=st.tuples(st.sampled_from(SIZED), st.sampled_from(SIZED)),

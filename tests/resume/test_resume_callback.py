@@ -102,6 +102,7 @@ def outcome(learn):
     return dict(learn.model.state_dict()), table, list(map(float, recorder.losses)), rows, torch.rand(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [fine_tune, several_fits, tracked, language_model])
 @settings(max_examples=4, phases=[Phase.generate])
 @given(
@@ -121,6 +122,7 @@ def test_a_script_that_is_killed_anywhere_ends_as_the_unbroken_one(script, kills
         assert killer.seen == []
 
 
+@pytest.mark.slow
 def test_it_says_where_it_resumes_and_what_it_skips_and_repeats_no_batch(tmp_path, capsys):
     with process():
         fine_tune(tmp_path, first := Killer(at=21), "stock")

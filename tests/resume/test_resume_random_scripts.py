@@ -89,6 +89,7 @@ def script(seed, experiment, folder, killer, every):
     return results, saved_files(folder), exports
 
 
+@pytest.mark.slow
 def test_a_script_that_is_killed_leaves_the_unbroken_runs_files_and_predictions(seed, tmp_path):
     draws = random.Random(f"kills {seed}")
     with process():
@@ -101,6 +102,7 @@ def test_a_script_that_is_killed_leaves_the_unbroken_runs_files_and_predictions(
     assert_same(result, expected)
 
 
+@pytest.mark.slow
 def test_a_script_that_is_edited_never_returns_the_old_model(seed, tmp_path):
     draws = random.Random(f"edits {seed}")
     edited = Experiment().edited(draws)

@@ -57,6 +57,7 @@ def two_fits(folder, killer=None, *callbacks, **options):
     return first, weights(learn)
 
 
+@pytest.mark.slow
 def test_a_process_that_didnt_come_to_the_broken_fit_leaves_it(tmp_path):
     with process():
         two_fits(tmp_path, Killer(at=19))
@@ -97,6 +98,7 @@ def test_a_script_without_a_seed_that_loads_other_weights_trains_afresh(tmp_path
         assert len(killer.seen) == batches
 
 
+@pytest.mark.slow
 def test_items_that_cant_be_compared_are_trained_on_again(tmp_path):
     def dls():
         data = Items(lambda index: (torch.tensor(np.random.default_rng().random(2)).float(), 0), 20)
@@ -152,6 +154,7 @@ def test_a_trial_leaves_no_trace(tmp_path):
     assert_same(fit([ResumeCallback(every_batches=1)]), fit([]))
 
 
+@pytest.mark.slow
 def test_a_trial_takes_turns_with_threads_that_share_a_reader(tmp_path):
     class Reader:
         def __init__(self):
@@ -206,6 +209,7 @@ class Smooth(Callback):
         self.loss_func.func.label_smoothing += 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [3, 7, 12, 22])
 @pytest.mark.parametrize("new_learner", [False, True])
 def test_a_cell_that_is_stopped_and_run_again_ends_as_the_unbroken_one(new_learner, at, tmp_path):
@@ -232,6 +236,7 @@ def test_another_fit_after_a_stop_trains_on_as_it_would_without_us(change, tmp_p
     assert_same(session(tmp_path, every=2), session(tmp_path / "stock", every=None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new_learner", [False, True])
 def test_a_cell_that_was_refused_goes_on_when_its_edit_is_undone(new_learner, tmp_path):
     (whole := make_learner(tmp_path / "whole")).fine_tune(2, 0.1)
@@ -248,6 +253,7 @@ def test_a_cell_that_was_refused_goes_on_when_its_edit_is_undone(new_learner, tm
     assert len(killer.seen) == 4
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_past_a_trial_that_raises(tmp_path):
     class Prune(Callback):
         def after_validate(self):
@@ -270,6 +276,7 @@ def test_a_sweep_goes_on_past_a_trial_that_raises(tmp_path):
     assert len(killer.seen) < 10
 
 
+@pytest.mark.slow
 def test_learners_that_cant_be_told_apart_train(tmp_path):
     def ensemble(killer):
         for _ in range(3):
@@ -281,6 +288,7 @@ def test_learners_that_cant_be_told_apart_train(tmp_path):
     assert len(killer.seen) == 15 and len(set(map(str, members))) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["damaged", "missing"])
 def test_a_finished_fit_whose_part_is_lost_is_trained_again_and_the_next_goes_on(harm, tmp_path, capsys):
     with process():
@@ -335,6 +343,7 @@ def test_what_a_checkpoint_cant_hold_is_named_and_the_fit_starts_again(tmp_path)
     assert len(killer.seen) == len(learn.collect.objects) == 5
 
 
+@pytest.mark.slow
 def test_a_checkpoint_grows_only_with_the_count_of_fits_and_each_is_written_once(tmp_path):
     def sizes(folder, epochs):
         learn, parts = make_learner(folder, width=4000, every=5), {}
@@ -351,6 +360,7 @@ def test_a_checkpoint_grows_only_with_the_count_of_fits_and_each_is_written_once
     )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_another_machine_resumes_unless_the_script_has_changed(tmp_path):
     with process(), mock.patch.object(trial, "_machine", return_value="a GPU"):
         two_fits(tmp_path, Killer(at=19))
@@ -403,6 +413,7 @@ def test_a_scanners_refusal_and_a_name_outside_the_code_page_cost_nothing(tmp_pa
     assert len(killer.seen) == 4 and rb"\u0141ukasz" in log.buffer.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_another_runs_rows_stay_in_a_shared_log(tmp_path):
     def epochs_logged():

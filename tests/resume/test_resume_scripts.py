@@ -144,6 +144,7 @@ SCRIPTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_killed_script_ends_with_the_files_and_results_that_it_has_without_us(name, tmp_path):
     def run(folder, killer, **fixed):
@@ -203,6 +204,7 @@ def edited(folder, killer, cbs=(), **options):
     return weights(learn), list(map(list, learn.recorder.values))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edited_script_whose_fits_had_finished_trains_afresh(name, tmp_path, capsys):
     before, after = EDITS[name]
@@ -213,6 +215,7 @@ def test_an_edited_script_whose_fits_had_finished_trains_afresh(name, tmp_path, 
     assert capsys.readouterr().out.count("resume.ckpt") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeded", [True, False])
 @pytest.mark.parametrize("name", [name for name in EDITS if name not in ("a metric", "the seed")])
 def test_an_edited_script_whose_fit_was_broken_is_refused_and_the_checkpoint_stays(name, seeded, tmp_path):

@@ -49,6 +49,7 @@ def torch_loader(folder, **options):
 MAKERS = {"fastai": lambda folder, **options: fastai_loaders(folder, **options).train, "torch": torch_loader}
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize("kind", MAKERS)
 def test_broken_files_are_left_out_alike_under_every_strategy(kind, scraped):
@@ -99,6 +100,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @left_out
 @pytest.mark.parametrize("kind", LOADERS)
 @pytest.mark.parametrize("strategy", ["serial", PROCESSES[0]])
@@ -117,6 +119,7 @@ def test_a_batch_is_shortened_or_dropped_also_after_resuming(kind, strategy):
         assert len(restored.skipped) == 8
 
 
+@pytest.mark.slow
 def test_what_only_a_worker_fails_at_isnt_left_out(witness):
     def make(index):
         assert index != 41 or torch.backends.cudnn.benchmark
@@ -127,6 +130,7 @@ def test_what_only_a_worker_fails_at_isnt_left_out(witness):
         assert values(loader) == list(range(64)) and loader.skipped == []
 
 
+@pytest.mark.slow
 @left_out
 def test_a_fit_goes_on_and_predictions_never_skip(scraped):
     dls = fastai_loaders(scraped, vision.IndexSplitter(range(80, 96)), skip_errors=3, strategy="threads")

@@ -10,7 +10,7 @@ the first hits of each epoch are computed again, and if one differs, all of the 
 # %% auto #0
 __all__ = ['FIRST_HITS', 'RECHECK', 'PAUSE_SECONDS', 'MOST_UNACCOUNTED', 'QUICK_SECONDS', 'Function', 'Cached', 'cached']
 
-# %% ../../nbs/api/cache/cached.ipynb #141d7685
+# %% ../../nbs/api/cache/cached.ipynb #08df410b
 import os
 import pickle
 import threading
@@ -28,9 +28,9 @@ import torch
 
 from .bytes_read import read_by_process, read_by_thread
 from .code_run import references_beyond, still_hold
-from .inputs import ALL_NAMES, state_of, unchanged
 from .key import Call, Identity, Unknowable
 from .observing import UNSEEN_FILE, Observed, is_observing, observing, trusting
+from .recorded_inputs import ALL_NAMES, state_of, unchanged
 from .store import Store
 from .tolerance import nearly_equal
 from ..core.check.fingerprints import fingerprint

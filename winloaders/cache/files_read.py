@@ -9,7 +9,7 @@ that are read twice. Bytes beyond that came from a file that we don't know."""
 # %% auto #0
 __all__ = ['MOST_NAMES', 'MOST_IN_FOLDER', 'most_read_of', 'each_fits_a_file', 'FilesUsed']
 
-# %% ../../nbs/api/cache/files_read.ipynb #636ac76b
+# %% ../../nbs/api/cache/files_read.ipynb #f7fa648e
 import os
 import re
 import threading
@@ -20,7 +20,7 @@ from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
-from .inputs import Inputs, state_of
+from .recorded_inputs import Inputs, state_of
 from ..core.system.file_versions import file_version, wait_until_settled
 
 # %% ../../nbs/api/cache/files_read.ipynb #85768f26

@@ -9,7 +9,7 @@ and the values that it [reads](attributes_read.html). A library's code counts by
 # %% auto #0
 __all__ = ['Unknowable', 'Call', 'Identity']
 
-# %% ../../nbs/api/cache/key.ipynb #7ae1b3d0
+# %% ../../nbs/api/cache/key.ipynb #acd5b932
 import copyreg
 import enum
 import os
@@ -28,8 +28,8 @@ import numpy as np
 import torch
 
 from .attributes_read import UNKNOWN, Chain, chains_in, imports_in, take
-from .inputs import state_of
 from .memoised_helpers import is_librarys_own, memo_of
+from .recorded_inputs import state_of
 from ..core.inspection.digest import Contents, Digest, contents, digest
 from ..core.inspection.objects import CACHED_FUNCTION, attributes_of, is_atom, loaded_types, variables_of
 from ..core.inspection.user_code import HEAP_TYPE, globals_in, is_users, is_users_module, module_variables

@@ -11,7 +11,7 @@ global variable does. The helper is never called for this, since it may write or
 # %% auto #0
 __all__ = ['MOST_FILES', 'Memo', 'memo_of', 'is_librarys_own', 'code_of', 'uses_of']
 
-# %% ../../nbs/api/cache/memoised_helpers.ipynb #968646fe
+# %% ../../nbs/api/cache/memoised_helpers.ipynb #d2a435c1
 import gc
 import os
 import time
@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .inputs import Inputs
+from .recorded_inputs import Inputs
 from ..core.inspection.digest import digest
 from ..core.inspection.objects import loaded_types, variables_of
 from ..core.inspection.user_code import is_users, is_users_module

@@ -17,7 +17,7 @@ What can't be followed makes the inputs `unaccounted`. What a module does as it 
 # %% auto #0
 __all__ = ['NETWORK', 'PROCESS', 'OTHER_THREAD', 'UNSEEN_FILE', 'is_observing', 'Observed', 'observing', 'trusting']
 
-# %% ../../nbs/api/cache/observing.ipynb #be84412b
+# %% ../../nbs/api/cache/observing.ipynb #5c90bc00
 import datetime
 import importlib._bootstrap
 import os
@@ -40,9 +40,9 @@ from urllib.request import url2pathname
 
 from .bytes_read import ReadCounter, read_by_process, read_by_thread
 from .files_read import FilesUsed, each_fits_a_file
-from .inputs import ALL_NAMES, TODAY, Inputs, value_of
 from .memoised_helpers import code_of, memo_of, uses_of
 from .native_calls import Variable, WrappedVariables, is_native, natives_named_by
+from .recorded_inputs import ALL_NAMES, TODAY, Inputs, value_of
 from ..core.inspection.user_code import is_users_module
 from ..core.system.file_versions import file_version
 from ..core.system.wrapping import Wrapped

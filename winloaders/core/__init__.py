@@ -1,73 +1,81 @@
 """From a dataset and its indices to batches, on whichever workers are safe
 
-The core is the engine that every loader runs on. It knows no fastai, no Pillow and no feature. It rests on one rule:
+The core is the engine behind our loaders. It imports no fastai, no Pillow, and none of the feature folders beside it.
+It rests on one rule:
 
-**A batch depends only on the job, the epoch's seed and the positions of its items.**
+**A batch depends only on the job, the epoch's seed, and where in the epoch its items come.**
 
 So it doesn't matter who makes it. Loading while workers start, repeating the work of one that has died, and falling
 back to threads are all one step: give the same task to someone else.
 
 A few words come up everywhere:
 
+- To *make* an item is to load and transform it, as `dataset[index]` does.
 - A *job* is a loader's dataset, transforms and collation, without its sampler.
 - A *task* is the indices of one batch, or of a part of one.
-- A *strategy* is the kind of worker: fork, spawn, threads, or serial for none.
+- A *strategy* is the kind of worker: fork, spawn, threads, or serial for none. A *plan* adds how many.
 - A *snapshot* is the workers' copy of the job, as it was at one moment.
+- A *pool* is the workers of one kind, each in a numbered *slot*. A *session* is their work on one snapshot.
+- A *write* is a change to one of the job's objects, such as `dataset.size = 416`.
 - *Stock* means torch or fastai without this package.
 
 ## The way of one batch
 
 ```
- MAIN PROCESS, the user's thread                                            WORKER
-
- for batch in loader:
-   |
- 1 the loader's iterator   for_torch/iterator, for_fastai/loader
-   |  job, indices
- 2 TaskQueue               epoch/tasks         <--------------------+
-   |                                                                |
- 3 Planner, Executor       planning/planner, workers/executor       |
-   |  plan, snapshot ---------------------------------------------- | --> loads the job
- 4 Check                   check/first_items                        |       |
-   |                                                      a verdict |       |
- 5 Prefetcher, Supervisor  epoch/prefetch, workers/supervisor       |       v
-   |  tasks ---> Session.requests ---> the worker's owner thread -- | --> 6 Runner makes the items,
-   |                                                                |       and collates (job/runner)
-   |  replies <--- Session.events <--- the worker's owner thread <- | ----- shared memory (workers/transport)
- 7 Inspector, Changes      check/sampling, writes/changes ----------+
-   |
- 8 assemble                epoch/tasks
-   v
- batch
+             MAIN PROCESS, on the user's thread                                       :  A WORKER
+                                                                                      :
+      1 the loader's iterator    for_torch/iterator, for_fastai/loader                :
+          |  a job, and indices                                                       :
+      2 TaskQueue                epoch/tasks                                          :
+          |                                                                           :
+ +--> 3 Planner, Executor        planning/planner, workers/executor  -- snapshot ---> :  loads the job
+ |        |                                                                           :
+ |    4 Check                    check/first_items                  <-- first items --:- makes them too
+ |        |                                                                           :
+ |    5 Prefetcher, Supervisor   epoch/prefetch, workers/supervisor  -- a task -----> :  6 Runner: job/runner
+ |        |                      (through the worker's owner thread) <-- its batch ---:- workers/transport
+ |        |                                                                           :
+ +--- 7 Inspector, Changes       check/sampling, writes/changes                       :
+ start    |                                                                           :
+ again  8 assemble               epoch/tasks                                          :
+          v
+        for batch in loader: ...
 ```
 
 1. The loader draws its order as stock would, and describes itself as a `Job`. `core/loader` starts the epoch.
-2. The queue cuts the indices into tasks. A task stays there until its result is handed out.
-3. The planner picks the best strategy that nothing rules out, and that strategy's executor takes a snapshot.
-4. The main process makes the first items, and a worker makes them too. Only if they agree do the workers take over.
-   Until then, as while spawned workers import torch, the main process goes on making the batches.
-5. The prefetcher keeps two tasks for each worker in the session's queue. Each worker has an *owner*, a thread of the
-   main process that takes the next task, sends it and waits for the reply.
-6. The worker seeds and makes each item, and collates. The tensors go into its block of shared memory, and the owner
-   copies them out.
-7. Before a result is handed out, the main process looks at what its items wrote, at what the loop has written, and
-   now and then at an item that it makes again. If anything is amiss, work on this snapshot ends with a *verdict*. The
-   tasks in flight are dropped, and the epoch goes on from step 3: on a new snapshot, or with the next strategy.
-8. Results become batches, in the sampler's order. A fastai loader then moves each to the device, and runs
-   `after_batch`.
+2. The `TaskQueue` cuts the indices into tasks. A task stays there until its result is handed out.
+3. The `Planner` picks the best strategy that nothing rules out, and that strategy's `Executor` takes a snapshot.
+4. The main process makes the first items, and the `Check` has a worker make them too. No worker's batch is used
+   unless they agree. Spawned workers take seconds to import torch, and the main process makes the batches meanwhile.
+5. The `Prefetcher` keeps about `prefetch_factor` tasks under way for each worker, and the `Supervisor` waits for the
+   oldest. Each worker has an *owner*: a thread of the main process that sends it one task and waits for the reply.
+6. The worker's `Runner` seeds and makes each item, and collates. The tensors go into the worker's block of shared
+   memory, and the owner copies them out.
+7. Two things are looked at before a batch leaves. When the loop asks for it, `Changes` looks for writes by the loop.
+   When its reply has come, the `Inspector` looks for writes by its items, and now and then makes one of them again.
+8. `assemble` turns results into batches, in the sampler's order. A fastai loader then moves each to the device, and
+   runs `after_batch`.
 
-The `Scheduler`, in `epoch/scheduler`, runs steps 3 to 8.
+Work on a snapshot ends with a *verdict*. `Accept` means that all went well. If step 4 or 7 finds something, the tasks
+under way are dropped, and the epoch starts again from step 3, at the first task that wasn't handed out: on a new
+snapshot (`Recheck`), or with the next strategy (`FallBack`). The `Scheduler`, in `epoch/scheduler`, runs steps 3 to 8.
+
+Three kinds of loader go another way. One whose items are simply in memory is read in the main process. Items that
+write files are made only once, so step 4 can't compare them. And torch workers with state of their own, from an
+`IterableDataset` or a `worker_init_fn`, break the rule above: they take turns as in torch, unchecked, in
+`for_torch/stateful_workers`.
 
 ## When a worker dies
 
-Its owner finds the pipe closed, and ends. The supervisor sees that when the loop next waits for a batch, and passes
-it to `workers/recovery`. That puts the worker's task back at the front of the queue, and warns once. The pool starts
-a new worker in the same slot, which loads the same snapshot. By the rule above it makes the very same batch, so
-nothing is lost.
+Its owner finds the pipe closed, at once or with the next task. The supervisor hears of that when the loop next waits
+for a batch, and passes it to `workers/recovery`. That puts the worker's task back at the front of the session's
+queue, and warns. The pool starts a new worker in the same slot, which is sent the job again or forked anew. By the
+rule above it makes the very same batch, so nothing is lost.
 
-If one item ends three workers, a `WorkerError` names it, and the main process never tries it. If new workers can't
-start, there are fewer, and with none the next strategy takes over. Only torch workers that have state of their own,
-as with an `IterableDataset`, can't be replaced: their death raises a `WorkerError`."""
+If one item ends three workers, or one task six, a `WorkerError` names it, and the main process never tries it. If new
+workers can't start, there are fewer, and with none the next strategy takes over. A worker with state can't be
+replaced, so its death raises a `WorkerError`. Nothing guards the items that the main process makes itself: one that
+crashes there ends the program, as it does with `num_workers=0`."""
 
 # AUTOGENERATED! DO NOT EDIT! File to edit: ../../nbs/api/core/index.ipynb.
 

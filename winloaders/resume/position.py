@@ -31,9 +31,10 @@ from ..core.job.seeding import get_state, own_rank, read_random, set_state, writ
 from ..errors import warn_of_difference
 from .streams import Trail
 
-# %% ../../nbs/api/resume/position.ipynb #cadecb69
+# %% ../../nbs/api/resume/position.ipynb #b9d2ffea
 VERSION = 1  # of a state. Every later release must read it
-VERSION_WITH_STEPS = 2  # of one whose stream has a trail with steps, which a reader of 1 would overlook
+# A state that holds a stream as one copy and a step for each batch since. A reader of version 1 would ignore those.
+VERSION_WITH_STEPS = 2
 
 
 def _seed_in(state: bytes) -> int:
@@ -97,7 +98,7 @@ class EpochProgress:
     streams: Sequence[Trail] = ()  # of each worker that has state, or of the main process's stream
     turn: int = 0  # the worker whose batch is next
 
-# %% ../../nbs/api/resume/position.ipynb #7faa272d
+# %% ../../nbs/api/resume/position.ipynb #a5330fdd
 _clock = itertools.count()
 
 
@@ -142,7 +143,10 @@ class EpochRecord:
         self._random = []
 
     def arrive(self, indices: Any, sources: OrderSources) -> None:
-        "The saved batches have been passed over. Raises unless `indices` were drawn as they were then."
+        """Finish passing over the saved batches, the last of which had `indices`.
+
+        If those differ from the saved ones it raises, or only warns for a `lenient` state. Another rank's aren't
+        compared."""
         self.start.indices = indices
         if self.saved:
             sources.write({"generators": self.saved["later"], "values": {}})

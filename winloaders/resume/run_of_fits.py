@@ -70,7 +70,7 @@ def _compare(entry: Entry, experiment: Experiment, any_weights: bool = False) ->
     ours = experiment.description | hashes_of_items(experiment.loaders)
     return Match(first_difference(entry["description"], ours), data_compared=True)
 
-# %% ../../nbs/api/resume/run_of_fits.ipynb #4bb0d301
+# %% ../../nbs/api/resume/run_of_fits.ipynb #b810540b
 class Run:
     """This process's walk down one checkpoint.
 
@@ -152,7 +152,8 @@ class Run:
     def _refuse(self, number: int, difference: str) -> None:
         self.rewound = self._has_refused = True  # the cell may be run again, with its edit undone
         raise ValueError(
-            f"{self.checkpoint.file} is from another run: in fit {number + 1}, {difference}.\n{ANOTHER_NAME}"
+            f"{self.checkpoint.file} is from another run: in fit {number + 1}, {difference}.\n"
+            f"To go on with that run, undo the change. {ANOTHER_NAME}"
         )
 
     def begin(self, learn: Learner, number: int) -> None:

@@ -3,8 +3,9 @@
 The main process makes an epoch's first items for real, and keeps their fingerprints. Each worker makes the first one
 or two again, before anything else: that is its *probe*.
 
-The first time, and after anything suspicious, the check is *thorough*: it has 16 items, and one worker makes them
-all, backwards and then forwards. The same items show what a batch costs, and which writes are harmless.
+The first time, and after anything suspicious, the check is *thorough*: it usually has 16 items, fewer if they
+are slow, and two whole batches if the user's code collates. One worker makes them all, backwards and then forwards.
+Such work, which is only done to be compared, is a *trial*. The same items show what a batch costs, and which writes are harmless.
 [The manual](../../../checking.html#exact-rules) has the whole of it.
 
 Items that write files are made once, so there is no probe and no trial for them."""
@@ -38,7 +39,7 @@ from ..workers.supervisor import Supervisor
 from ..writes.places import Write
 from ...errors import warn_of_difference
 
-# %% ../../../nbs/api/core/check/first_items.ipynb #47fb0303
+# %% ../../../nbs/api/core/check/first_items.ipynb #44fecbff
 def _first_on_a_thread(epoch: Epoch, supervisor: Supervisor) -> Attempt:
     "Have a thread make the next task. If that rules threads out, hand out its result."
     executor = supervisor.executor
@@ -50,9 +51,8 @@ def _first_on_a_thread(epoch: Epoch, supervisor: Supervisor) -> Attempt:
     if not isinstance(verdict, FallBack):
         return Accept()
     detail = "A thread made the first items on its copy of the pipeline, so batches may differ from num_workers=0."
-    epoch.objection = replace(
-        verdict.cause, detail=detail, doubt=True
-    )  # the next comparison would take it for the loop's
+    # Record it now, or the thread's write would later be blamed on the training loop.
+    epoch.objection = replace(verdict.cause, detail=detail, doubt=True)
     if isinstance(reply, Reply):
         yield epoch.queue.pop(), reply.result
     return verdict
@@ -89,7 +89,7 @@ class Sample:
         self.tasks.append(self._queue.peek(waiting + 1)[-1])
         return True
 
-# %% ../../../nbs/api/core/check/first_items.ipynb #feec3697
+# %% ../../../nbs/api/core/check/first_items.ipynb #efaa346b
 class Check:
     """Compares the workers of `supervisor` with the main process, on the next items of `epoch`.
 
@@ -213,7 +213,7 @@ class Check:
         return accept(self.main, self._seen, self._planner.findings)
 
     def _write_that_varies(self) -> str:
-        "The name of an attribute that got another value when the items were made again, so that it is no draw."
+        "The name of an attribute that got another value when the items were made again, so it isn't a seeded draw."
         parts = [part for passed in self._seen.passes for part in self.main.passes[0].differences(passed)]
         return next((name for kind, name in parts if kind == "write"), "")
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Results', 'Attempt', 'handed_out', 'Epoch', 'closed_at_exit', 'is_loading', 'with_fallback']
 
-# %% ../../../nbs/api/core/epoch/epoch.ipynb #26caf245
+# %% ../../../nbs/api/core/epoch/epoch.ipynb #e4658cb2
 import atexit
 import math
 import threading
@@ -33,7 +33,7 @@ from ..job.runner import EpochSettings, Record, Runner, RunnerHere
 from ..job.seeding import MOST_GENERATORS
 from ..planning.causes import RUNS_A_LOADER, Cause, RuledOut, Traits, against_fork
 from ..planning.planner import Planner
-from ..system.connections import connected_since, open_sockets
+from ..system.sockets import connected_since, open_sockets
 from ..workers.executor import Executor
 from ..workers.supervisor import Supervisor
 from ..workers.threads.lock import sharing_lock

@@ -35,7 +35,7 @@ from ..workers.supervisor import Supervisor
 from ..writes.changes import Changes
 from ..writes.main_process import Watch
 
-# %% ../../../nbs/api/core/epoch/scheduler.ipynb #e00aca48
+# %% ../../../nbs/api/core/epoch/scheduler.ipynb #a464f9c2
 def _main_goes_on(epoch: Epoch, supervisor: Supervisor, thorough: bool) -> bool:
     "Should the main process make the next task? It does so for the first batch of all, and while workers import."
     if not epoch.may_make_batches:
@@ -43,7 +43,8 @@ def _main_goes_on(epoch: Epoch, supervisor: Supervisor, thorough: bool) -> bool:
     number = next((task.number for task in epoch.queue.peek(1)), math.inf)
     if thorough and number == epoch.first_batch:
         return True
-    if thorough and supervisor.executor.has_stand_ins and number >= epoch.length / 2:  # so a fallback comes this epoch
+    # Past half way, wait for the workers, to learn in this epoch whether their stand-ins rule them out.
+    if thorough and supervisor.executor.has_stand_ins and number >= epoch.length / 2:
         return False
     return supervisor.executor.traits.outlives_epoch and supervisor.importing()
 
@@ -129,7 +130,7 @@ class _Meter:
             seconds = self.seconds / self._items * epoch.queue.batch_size
             planner.cost = replace(planner.cost, seconds=seconds, batches=epoch.length)
 
-# %% ../../../nbs/api/core/epoch/scheduler.ipynb #3c2355c4
+# %% ../../../nbs/api/core/epoch/scheduler.ipynb #efe14771
 class Scheduler:
     """Delivers one epoch. `batches` is its one way in.
 
@@ -143,12 +144,12 @@ class Scheduler:
         self._queue = epoch.queue
         self._meter = _Meter(epoch)
         self._changes = Changes(epoch)
-        self._restarts = 0  # for differences that a new snapshot has ended
+        self._restarts = 0  # after a worker's item has differed from the main process's
         self._rechecks = 0  # for items' rare writes
 
     @closed_at_exit
     def batches(self, workers: bool) -> Generator[Any, None, None]:
-        "The epoch's batches. Without `workers`, the plan is left alone."
+        "The epoch's batches. Without `workers` the main process makes them all, and the plan isn't changed."
         stalls = self._epoch.stalls = StallReporter(self._epoch.job) if workers and not self._planner.serial else None
         try:
             if stalls:
@@ -195,7 +196,9 @@ class Scheduler:
         self._meter.update_cost()
 
     def _attempt(self, executor: Executor | None, size: int) -> Attempt:
-        if self._queue.written:  # and an item's error has ended the work on that snapshot
+        if (
+            self._queue.written
+        ):  # the sampler changed the job, and an error ended the last attempt before that was seen to
             return self._changes.afterwards(None) or Accept()
         if executor and self._queue.peek(1):
             return (yield from self._on_workers(executor, size))
@@ -226,7 +229,7 @@ class Scheduler:
                 check = Check(epoch, supervisor)
                 prefetcher = Prefetcher(epoch, supervisor, check)
                 outcomes = _on_snapshot(epoch, supervisor, check, prefetcher, self._changes)
-                verdict = yield from self._changes.until_one(outcomes)
+                verdict = yield from self._changes.until_change(outcomes)
         except RuledOut as ruled_out:
             verdict = FallBack(ruled_out.cause)
         except Crashed:

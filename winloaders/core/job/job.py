@@ -28,7 +28,7 @@ from ..planning.causes import Cause
 # What `Job.make_item` gives for an item to leave out. It also stands for a batch that has no item left.
 SKIPPED: Any = object()
 
-# %% ../../../nbs/api/core/job/job.ipynb #5993bb00
+# %% ../../../nbs/api/core/job/job.ipynb #1a329e35
 class Job:
     """A loader as the core sees it: a way to make an item, and a way to collate.
 
@@ -40,7 +40,7 @@ class Job:
 
     plain_collation = False  # none of the user's code collates, so a batch can be made in parts
     regroups = False  # batches aren't cut at fixed places, so workers return items
-    processes_only = False  # workers have state: see `engine.stateful`
+    processes_only = False  # workers have state: see `for_torch.stateful_workers`
     persistent = False  # workers keep their copy of it, until the main process changes its own
     needs_every_part = False  # it can't go on elsewhere in mid-epoch, so it gets no stand-ins
     without_processes: Cause | None = None  # why threads can't take their place

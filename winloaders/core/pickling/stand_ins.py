@@ -66,7 +66,7 @@ type.__setattr__(CallableStandIn, "__call__", touch)
 def number_of(stand_in: StandIn) -> Any:
     return object.__getattribute__(stand_in, "number")
 
-# %% ../../../nbs/api/core/pickling/stand_ins.ipynb #3f0580a1
+# %% ../../../nbs/api/core/pickling/stand_ins.ipynb #d2db3a49
 class Count(CallableStandIn):
     "Takes the place of a number that items add to. Its `number` is the name of that place."
 
@@ -96,7 +96,7 @@ def hide(graph: ObjectGraph, names: frozenset[str], cleanup: ExitStack) -> Objec
     "In a worker, put a stand-in into the variables `names`, and give what is left. Failing that counts as a use."
     if not names:
         return graph
-    hidden = Hidden(graph, names)
+    hidden = Hidden(graph, names, in_worker=True)
     for place, key, value in hidden.variables:
         if type(value) is not Count:  # as in a job that was kept
             _stand_in(place, key, value, place.variable(key) if place.variable(key) in names else min(names), cleanup)

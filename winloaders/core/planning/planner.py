@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pipeline', 'BaseSeedState', 'Planner']
 
-# %% ../../../nbs/api/core/planning/planner.ipynb #da8e36dc
+# %% ../../../nbs/api/core/planning/planner.ipynb #bcf36eda
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,9 +23,9 @@ from ..job.job import Job
 from ..job.runner import EpochSettings
 from .announcements import announce
 from .causes import ALL_WORKERS, Cause, RuledOut, against_fork, no_room
+from .count_revisions import WorkerCounts, with_count
 from .plan import Cost, WorkerPlan, plan_for, serial_plan
 from .rules import causes_in, shape_of
-from .worker_count import WorkerCounts, with_count
 from ..system.machine import Machine
 from ..usage import Usage
 from ..workers.executor import Executor

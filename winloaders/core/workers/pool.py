@@ -1,32 +1,35 @@
-"""Workers, the threads that own them, and the queue of requests for each epoch
+r"""Workers, the threads that own them, and their queues of requests
 
 Each worker has an *owner*: a thread of the main process that hands it one request at a time and waits for the answer.
-A *session* is one epoch's job and its queue of requests, and whichever owner is free takes the next. The user's
-thread never touches a pipe, so Ctrl-C can't tear a message, and several iterators can share the same workers.
+A *session* is one snapshot of a job, with its queue of requests. Whichever owner is free takes the next, unless that
+names a slot. The user's thread never touches a pipe, so Ctrl-C can't tear a message, and several iterators can share
+the same workers.
 
 ```
-                          MAIN PROCESS                                  |  WORKER PROCESSES
-                                                                        |
- user's thread        Session, one an epoch      owner threads          |
- (Supervisor)                                    (WorkerOwner)          |
-               +--- under Pool.changed ------+                          |
- submit() ---->|  requests: deque  ----------|--+--> winloaders-0  <== pipe ==>  worker 0
- withdraw()    |  Pool.sessions, Pool.owners |  |       |               |          main thread: worker_loop
- refill()      |  each owner's present       |  |       |               |          watchdog thread
- close()       |  session and request        |  +--> winloaders-1  <== pipe ==>  worker 1
-               +-----------------------------+          |               |
-                                                        |               |   Each worker also has
- poll() <------- events: SimpleQueue <------------------+               |   - a block of shared memory, for batches
-                 Answered, Lost, printed output                         |   - a Status file: its position, its stack
+                              MAIN PROCESS                                     :  WORKER PROCESSES
+                                                                               :
+ the user's thread      guarded by Pool.changed        owner threads           :
+                      +-------------------------+                              :
+ Session.submit ----> | Session.requests: deque | --+-> WorkerOwner, slot 0 <=pipe=>  worker 0
+ Session.withdraw     |                         |   |                  \       :
+ Session.close        | Pool.sessions           |   +-> WorkerOwner, slot 1 <=pipe=>  worker 1
+ Pool.refill          | Pool.owners, and what   |                    \   \     :
+   |                  | each of those is doing  |      Answered, and  |   |    :  Each worker has
+   | Lost             +-------------------------+      printed text   |   |    :  - a main thread: worker_loop
+   v                                                                  |   |    :  - a watchdog thread
+ Session.events: SimpleQueue <----------------------------------------+---+    :  - a block of shared memory
+   |                                                                           :  - a Status file, with the item
+   v                                                                           :    that it is making
+ Supervisor.poll                                                               :
 ```
 
-- **One lock.** `Pool.changed` is a condition that guards all that is in the box. Whoever changes something there
-  notifies it, and idle owners wait on it. Nobody holds it while talking to a worker. On the user's thread it also
-  holds off Ctrl-C.
+- **One lock.** `Pool.changed` is a condition that guards all that is in the box. Idle owners wait on it, and whoever
+  has new work for them notifies it. Nobody holds it while waiting for a worker. On the user's thread it also holds
+  off Ctrl-C.
 - **Two queues.** Requests go out through a deque, since they can be withdrawn, or put back at the front. Events come
   back through a `SimpleQueue`, which needs no lock.
 - **One request at a time.** So the owner knows which request a dead worker had, and the worker's one block is free
-  before its next task.
+  before its next task. An owner whose worker has died notes that and ends, and the next `refill` posts the `Lost`.
 
 A worker *thread* has no pipe, and no other thread: its owner makes the items itself."""
 
@@ -53,7 +56,7 @@ from typing import Any
 from ..system.interrupts import Guard
 from .messages import Failure
 
-# %% ../../../nbs/api/core/workers/pool.ipynb #c72744f0
+# %% ../../../nbs/api/core/workers/pool.ipynb #9f841dd8
 class Worker:
     """A process or a thread, as its owner sees it.
 
@@ -64,7 +67,7 @@ class Worker:
     name = "A worker"
     pid = 0  # of a process that has started
     low_priority = False  # to the main process, while it starts
-    commit = 0  # on Windows, the bytes that it took with its latest job, without that job's arrays
+    commit = 0  # on Windows, its committed bytes after loading its latest job, less that job's arrays
 
     def start(self) -> None: ...
 
@@ -216,7 +219,7 @@ IDLE_SECONDS = 300.0  # for which a worker stays at least, in an epoch that has 
 REST_SECONDS = 2.0  # after which it gives back the memory that its batches took
 LOW_PRIORITY_SECONDS = 15.0  # after which a starting worker takes its share of a busy machine
 
-# %% ../../../nbs/api/core/workers/pool.ipynb #7b038e6d
+# %% ../../../nbs/api/core/workers/pool.ipynb #18c8163e
 def may_take(slot: int, request: Any, session: Session) -> bool:
     "May the worker in `slot` take `request`? One may name its `slot`, or have a `turn` that goes round the slots."
     if hasattr(request, "slot"):
@@ -226,7 +229,7 @@ def may_take(slot: int, request: Any, session: Session) -> bool:
 
 
 def _patience(pool: "Pool", since: float, rested: bool = True) -> float:
-    "The seconds until an owner that has been idle `since` then must wake: to rest its worker, or at 0, to leave."
+    "The seconds until an owner that has been idle `since` then next wakes. At 0 it has been idle too long, and ends."
     most = max(pool.idle_seconds, IDLE_SECONDS) if pool.sessions else pool.idle_seconds
     left = since + most - time.monotonic()
     if pool.has_state():
@@ -357,7 +360,7 @@ class WorkerOwner:
             self.session = None
         session.events.put(Answered(None, failure, self.slot))
 
-# %% ../../../nbs/api/core/workers/pool.ipynb #971626f4
+# %% ../../../nbs/api/core/workers/pool.ipynb #1736e00f
 class Pool:
     """Workers of one kind, each in a numbered slot, as `get_worker_info().id` is in torch.
 
@@ -385,7 +388,7 @@ class Pool:
         return bool(self.persistent) or any(session.keeps_workers for session in self.sessions)
 
     def refill(self, session: Session) -> None:
-        "Report workers that have ended, or else fill the slots that `session` needs."
+        "Post a `Lost` for each worker that has died. If none has, start the workers that `session` lacks."
         with self.changed:
             ended = [self.owners.pop(slot) for slot, owner in list(self.owners.items()) if owner.finished]
             for served, lost in (owner.loss for owner in ended if owner.loss):

@@ -34,7 +34,7 @@ STALL_SECONDS = 60.0  # without a batch, before a warning
 class Stalled(WorkerError):
     "Workers were given a time limit, and missed it."
 
-# %% ../../../nbs/api/core/workers/supervisor.ipynb #c9a89362
+# %% ../../../nbs/api/core/workers/supervisor.ipynb #b7db0d9e
 class Supervisor:
     """Queues requests in a session, and waits for the answers. It runs on the user's thread.
 
@@ -51,9 +51,10 @@ class Supervisor:
         self.verdict: Verdict | None = None
         self._wanted: set[Any] = set()
         self._outcomes: dict[Any, Any] = {}
-        self._asked: set[Any] = set()  # wanted whatever `want` says
+        self._asked: set[Any] = set()  # queued by `ask`. `want` doesn't withdraw these
         self.probed: deque[Any] = deque()  # the answers to the session's probe, each ahead of that worker's others
-        self.full_size: Callable[[], int] | None = None  # is asked for, once the first worker has loaded the job
+        # If one worker starts first to be measured, this gives the final number of workers.
+        self.full_size: Callable[[], int] | None = None
         self._recovery = Recovery(session, job, executor.traits, shrunk)
         self.hangs = HangWatch(session, job, executor.traits)
 
@@ -148,7 +149,10 @@ class Supervisor:
             self.poll(0.1)
 
     def outcome(self, request: Any, limit: float = 0, per_item: bool = False) -> Any:
-        "Wait for the answer to `request`; for at most `limit` seconds, or that long `per_item`, once workers are up."
+        """Wait for the answer to `request`, and return that or the verdict.
+
+        Raises `Stalled` after `limit` seconds, unless that is 0. The workers' start doesn't count, and `per_item`
+        starts the clock again at each item."""
         self.session.spare_cores = None
         self._restore_priorities()
         self.poll(0)

@@ -19,7 +19,7 @@ from ..inspection.objects import is_atom
 from .ownership import users_places
 from .places import ABSENT, Place
 
-# %% ../../../nbs/api/core/writes/hiding.ipynb #dc1654a7
+# %% ../../../nbs/api/core/writes/hiding.ipynb #ec7e5a79
 def can_hide(value: object) -> bool:
     "Code tests for `None`, `True` and `False` with `is`, which a stand-in doesn't notice."
     return value is not None and value is not ABSENT and type(value) is not bool
@@ -28,9 +28,15 @@ def can_hide(value: object) -> bool:
 class Hidden:
     "The variables of `graph` that have one of `names`, and all others that hold the same objects."
 
-    def __init__(self, graph: ObjectGraph, names: Set[str] = frozenset()) -> None:
+    def __init__(self, graph: ObjectGraph, names: Set[str] = frozenset(), in_worker: bool = False) -> None:
         places = users_places(graph) if names else []
-        every = [(place, key, value) for place in places for key, value in place.read().items() if can_hide(value)]
+        every = [
+            (place, key, value)
+            for place in places
+            for key, value in place.read().items()
+            # A worker's copy has `None` where pickling has dropped the value, as a LightningModule's does its trainer.
+            if can_hide(value) or (in_worker and value is None)
+        ]
         named = [(place.variable(key), value) for place, key, value in every if place.variable(key) in names]
         self.names = frozenset(name for name, _ in named)  # those that were found
         self.objects = {id(value): value for _, value in named if not is_atom(type(value))}

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from operator import is_
 from typing import Any
 
-# %% ../../../nbs/api/core/writes/places.ipynb #db4e1f5e
+# %% ../../../nbs/api/core/writes/places.ipynb #5600e156
 ABSENT: Any = object()
 State = dict[Any, Any]
 reopened: dict[int, Any] = {}  # in a worker, the main process's handles that items have replaced; that is no write
@@ -32,7 +32,7 @@ class Write:
     stored: bool = field(default=False, compare=False)  # data was overwritten: a row of an array, or a record
     on_transform: bool = field(default=False, compare=False)  # an attribute of one, so it may be its latest draw
     librarys: bool = field(default=False, compare=False)  # if an item wrote it, that was a library's own business
-    variables: tuple[str, ...] = field(default=(), compare=False)  # that lead to what changed: see `analysis.hiding`
+    variables: tuple[str, ...] = field(default=(), compare=False)  # that lead to what changed: see `hiding`
 
 
 class Place:
