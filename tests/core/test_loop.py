@@ -116,7 +116,9 @@ class Collator:
     """Like a LightningModule: its pickle leaves the trainer out."""
 
     def __init__(self, reads):
-        self.reads, self.trainer = reads, types.SimpleNamespace(step=0)
+        self.reads = reads
+        self.trainer = argparse.ArgumentParser()  # any library's object
+        self.trainer.step = 0
 
     def __getstate__(self):
         return {**vars(self), "trainer": None}
