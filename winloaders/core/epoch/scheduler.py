@@ -130,7 +130,7 @@ class _Meter:
             seconds = self.seconds / self._items * epoch.queue.batch_size
             planner.cost = replace(planner.cost, seconds=seconds, batches=epoch.length)
 
-# %% ../../../nbs/api/core/epoch/scheduler.ipynb #efe14771
+# %% ../../../nbs/api/core/epoch/scheduler.ipynb #1a78f7ed
 class Scheduler:
     """Delivers one epoch. `batches` is its one way in.
 
@@ -196,9 +196,8 @@ class Scheduler:
         self._meter.update_cost()
 
     def _attempt(self, executor: Executor | None, size: int) -> Attempt:
-        if (
-            self._queue.written
-        ):  # the sampler changed the job, and an error ended the last attempt before that was seen to
+        # The sampler has changed the job, and an error ended the last attempt before that was seen to.
+        if self._queue.written:
             return self._changes.afterwards(None) or Accept()
         if executor and self._queue.peek(1):
             return (yield from self._on_workers(executor, size))
