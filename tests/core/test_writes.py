@@ -5,6 +5,7 @@ import gc
 import hashlib
 import html.parser
 import random
+import re
 import shutil
 import threading
 import time
@@ -297,11 +298,15 @@ def test_each_item_writes_once_and_another_threads_entries_stay(pause, timeout):
     log.append("begun")
     (writer := threading.Thread(target=write)).start()
     try:
-        with pytest.warns(WorkerFallbackWarning, match="log|words"):
-            found = values(loader(Items(make), "threads", timeout=timeout))
+        # Either writer may be the first to end the threads. An item's write warns, and the other thread's doesn't.
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always", WorkerFallbackWarning)
+            found = values(dl := loader(Items(make), "threads", timeout=timeout))
     finally:
         done.set()
         writer.join()
+    assert dl.plan.strategy == "serial" and re.search("variable (log|words)", dl.plan.reason)
+    assert len(said) == 1 or (not said and "keeps changing" in dl.plan.reason)
     assert found == list(range(64)) and log.count("item") == 64
     assert [entry for entry in log if type(entry) is int] == written
     assert [key for key in words if isinstance(key, str)] == list(map(str, written))

@@ -71,7 +71,7 @@ def torch_job(loader: DataLoader[Any], planner: Planner) -> TorchJob:
         )
     return job
 
-# %% ../../nbs/api/for_torch/iterator.ipynb #d02ba932
+# %% ../../nbs/api/for_torch/iterator.ipynb #264cbb4c
 def _samplers_of(loader: DataLoader[Any]) -> list[Any]:
     "The loader's sampler, and the samplers inside that."
     samplers = [loader._index_sampler]
@@ -91,11 +91,11 @@ def order_sources(loader: DataLoader[Any], planner: Planner) -> OrderSources:
 
 def _base_seed(loader: DataLoader[Any], planner: Planner) -> int:
     "The seed that torch draws for its workers."
-    order = planner.base_seed
+    state = planner.base_seed
     generator = loader.generator or torch.default_generator
-    earlier = order.persistent_epochs
+    earlier = state.persistent_epochs
     if is_persistent(loader):
-        order.persistent_epochs += 1
+        state.persistent_epochs += 1
     with preserved([generator]) if earlier else nullcontext():
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
     return seed ^ (earlier << 16)  # the generator may be where it was for the last epoch

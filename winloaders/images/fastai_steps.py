@@ -121,7 +121,7 @@ class _Finished:
     def as_tensor(self) -> Any:
         return torch.from_numpy(self.planes).as_subclass(self.kind._tensor_cls)
 
-# %% ../../nbs/api/images/fastai_steps.ipynb #f50f0385
+# %% ../../nbs/api/images/fastai_steps.ipynb #cfd1ea31
 class ImageSteps:
     """Makes the items of `loader`, unless there is an `obstacle`.
 
@@ -136,7 +136,7 @@ class ImageSteps:
         self._stacked = stacked  # nothing but fastai's collation sees the items, so their layout is free
         columns: Any = loader.dataset.tls if type(loader.dataset) is Datasets else ()
         lasts = [steps_of(column)[-1] for column in columns if steps_of(column)]
-        self.readers = [(step, created_by(step)) for step in lasts if created_by(step)]
+        self.readers = [(step, kind) for step, kind in zip(lasts, map(created_by, lasts)) if kind]
         steps = loader.after_item.fs if type(loader.after_item) is Pipeline else ()
         present = [kind for kind in (*_RESIZERS, *_BYSTANDERS, ToTensor) if kind in map(type, steps)]
         self._known = [kind for kind in present if not any(changed_in(kind))]

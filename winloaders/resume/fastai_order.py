@@ -9,7 +9,7 @@ those before it."""
 # %% auto #0
 __all__ = ['RecordedFastaiStart']
 
-# %% ../../nbs/api/resume/fastai_order.ipynb #7a146ce2
+# %% ../../nbs/api/resume/fastai_order.ipynb #0424473a
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -18,17 +18,11 @@ from typing import Any
 from ..core.epoch.tasks import Cursor
 from ..core.planning.planner import Planner
 from ..for_fastai.epoch import FastaiEpochStart, Load, order_sources
-from .position import EpochProgress, EpochRecord, LoaderPosition
+from .position import EpochProgress, EpochRecord, LoaderPosition, noted
 from .streams import Tracker, Trail, catch_up
 
-# %% ../../nbs/api/resume/fastai_order.ipynb #a2853682
+# %% ../../nbs/api/resume/fastai_order.ipynb #09c56194
 _HEAD = 16  # indices, by which an order is recognised
-
-
-def _noted(indices: Iterable[Any], head: list[Any]) -> Iterator[Any]:
-    for index in indices:
-        head.append(index)
-        yield index
 
 
 class _StreamTracker(Tracker):
@@ -53,7 +47,7 @@ def _recorded(
     start = record.start
     stream = not loader.indexed
     rest = iter(samples)
-    samples = chain(_noted(islice(rest, _HEAD), head), rest)
+    samples = chain(noted(islice(rest, _HEAD), head), rest)
     saved = (start.streams[0].saved() if start.streams else None) or {}
     remade = start.batches if own_cuts and not stream else 0
     cursor = Cursor() if remade else Cursor(start.batches, saved.get("position", start.items))

@@ -9,7 +9,7 @@ its generators as they are now."""
 # %% auto #0
 __all__ = ['RecordedStart']
 
-# %% ../../nbs/api/resume/torch_order.ipynb #0b67f92e
+# %% ../../nbs/api/resume/torch_order.ipynb #a147d50b
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -22,16 +22,10 @@ from ..core.planning.planner import Planner
 from ..for_torch.iterator import EpochStart, order_sources
 from ..for_torch.job import TorchJob
 from ..for_torch.stateful_workers import Turns
-from .position import EpochProgress
+from .position import EpochProgress, noted
 from .streams import Trail
 
-# %% ../../nbs/api/resume/torch_order.ipynb #25a50c16
-def _noted(sampled: Iterator[Any], ahead: deque[Any]) -> Iterator[Any]:
-    for indices in sampled:
-        ahead.append(indices)
-        yield indices
-
-
+# %% ../../nbs/api/resume/torch_order.ipynb #b8b23776
 class RecordedStart(EpochStart):
     "Notes an epoch in an `EpochRecord`, and starts it from the state that the loader was given, if any."
 
@@ -60,7 +54,7 @@ class RecordedStart(EpochStart):
         self._planner.position.go_on()
         record = self._record
         sources = order_sources(self._loader, self._planner)
-        sampled = _noted(sampled, self._ahead)
+        sampled = noted(sampled, self._ahead)
         items = 0
         last_indices = None
         drawn_early = []

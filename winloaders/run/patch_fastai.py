@@ -18,7 +18,7 @@ from ..for_fastai.dataloaders import WinDataLoaders
 from ..for_fastai.loader import EngineMixin, planner_for, view_of, without_workers
 from .patching import Switch
 
-# %% ../../nbs/api/run/patch_fastai.ipynb #f7b6391a
+# %% ../../nbs/api/run/patch_fastai.ipynb #4a1b4d1d
 _KEPT_ZERO = "fastai has num_workers=0, and --keep-zero keeps it."
 
 
@@ -31,9 +31,7 @@ def _new_planner(switch: Switch, loader: DataLoader) -> Planner:
     if (count or why_zero) and count != min(16, defaults.cpus):  # fastai's default
         given["num_workers"] = count
     planner = planner_for(loader, given, switch.family)
-    planner.replaces_zero = not count
-    planner.why_zero = why_zero
-    planner.had_workers = bool(count)
+    planner.take_the_place_of(count, why_zero)
     return planner
 
 

@@ -25,7 +25,7 @@ from ..for_torch.loader import has_own_iterator, torch_planner
 from ..for_torch.own_iterator import our_iterator, own_iterator
 from .patching import Switch
 
-# %% ../../nbs/api/run/patch_torch.ipynb #f349f062
+# %% ../../nbs/api/run/patch_torch.ipynb #8040aeb8
 def _why_zero(switch: Switch, loader: DataLoader[Any]) -> str:
     "Why a program's `num_workers=0` must stay, if it must."
     if switch.counts == "keep":
@@ -46,9 +46,7 @@ def _new_planner(switch: Switch, loader: DataLoader[Any]) -> Planner:
     if count or why_zero:
         given["num_workers"] = count
     planner = torch_planner(loader, given, switch.family)
-    planner.replaces_zero = not count
-    planner.why_zero = why_zero
-    planner.had_workers = bool(count)
+    planner.take_the_place_of(count, why_zero)
     return planner
 
 

@@ -67,7 +67,7 @@ class _Experience:
 
 _experiences: dict[tuple[object, ...], _Experience] = {}
 
-# %% ../../../nbs/api/core/planning/planner.ipynb #97089d78
+# %% ../../../nbs/api/core/planning/planner.ipynb #6011b6d9
 class Planner:
     """Chooses one loader's strategy for each epoch, and remembers what it has learnt.
 
@@ -133,6 +133,12 @@ class Planner:
     def only_peeks(self) -> bool:
         "Does the program take each batch from a new iterator, as with `next(iter(loader))`?"
         return self.peeks >= 2
+
+    def take_the_place_of(self, count: int, why_zero: str) -> None:
+        "Stand in for the `count` of workers that a program wrote. With `why_zero`, its zero stays, for that reason."
+        self.replaces_zero = not count
+        self.had_workers = bool(count)
+        self.why_zero = why_zero
 
     def note(self, **facts: Any) -> None:
         "Record facts in the `findings` that rule no strategy out."
