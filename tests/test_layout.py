@@ -118,7 +118,7 @@ for feature in sys.argv[2:]:  # in one process, since importing fastai takes lon
         loader = kind(data, 4, num_workers=1, strategy=sys.argv[1])
         loader.start_workers()
         assert torch.cat(list(loader)).tolist() == list(range(64))
-        assert loader.plan.strategy == sys.argv[1] and loader._planner.usage.workers_delivered
+        assert loader.plan.strategy == sys.argv[1] and loader._planner.usage.from_workers
     shutdown()
     print(feature)
 """

@@ -67,6 +67,7 @@
 - `winloaders.core.workers.supervisor`: Wait for a batch from the workers, with `timeout=`, and report a stall
 - `winloaders.core.workers.threads.copies`: Each thread gets its own transforms, and a lock guards what they must share
 - `winloaders.core.workers.threads.devices`: Keep threads away from a device that only one may use
+- `winloaders.core.workers.threads.guarded`: Hold the lock while an item uses a shared object, and not for the whole item
 - `winloaders.core.workers.threads.lock`: One lock for whatever threads can't use at once
 - `winloaders.core.workers.threads.shared_state`: Who writes to the objects that a job and its copies have in common
 - `winloaders.core.workers.transport`: How a batch gets from a worker to the main process
@@ -86,8 +87,7 @@
 - `winloaders.for_torch.feature_methods`: `state_dict`, `load_state_dict` and `benchmark_workers`
 - `winloaders.for_torch.frameworks`: What Lightning, accelerate, Hugging Face and MONAI need from a loader
 - `winloaders.for_torch.iterator`: A torch loader's iterator: one epoch, in the order that torch would give
-- `winloaders.for_torch.own_iterator`: A subclass that builds its own iterator, such as torchdata's, keeps that and gets our workers
-- `winloaders.for_torch.relay`: A `multiprocessing` context whose processes are turns in our workers
+- `winloaders.for_torch.own_iterator`: A subclass that builds its own iterator, such as torchdata's, keeps that and its workers
 - `winloaders.for_torch.seeders`: Recognise a framework's `worker_init_fn`, which only seeds, and needn't run
 - `winloaders.for_torch.stateful_job`: A stream, or a dataset with a `worker_init_fn`
 - `winloaders.for_torch.stateful_workers`: Let workers that have state of their own take turns, as in torch
@@ -120,11 +120,17 @@
 - `winloaders.resume.streams`: A stream's state after each batch, without copying a large one each time
 - `winloaders.resume.torch_order`: Resume a torch loader: draw its order again, and pass over the batches that were handed out
 - `winloaders.resume.trial`: Fixed items through the pipeline, the model and the loss, under a fixed seed
+- `winloaders.run.by_value`: Pickle what a spawned process can't find by name
 - `winloaders.run.enable`: `winloaders.enable()` for code that you don't want to change
+- `winloaders.run.module_settings`: Carry a changed variable of the user's modules to a spawned process
+- `winloaders.run.own_processes`: Mend spawn in `multiprocessing`, for every process that the program starts
 - `winloaders.run.patch_torch`: What the patched methods of torch's `DataLoader` do
 - `winloaders.run.patching`: What `enable` has changed in other libraries, and the planners of their loaders
 - `winloaders.run.program`: `winloaders run`, and `%load_ext winloaders`
+- `winloaders.run.rebuilding`: What a process does with the functions and classes that it is sent by value
+- `winloaders.run.script`: Whether a spawned process may run the script again, and which of its names it then has
 - `winloaders.run.summary`: The summary that `winloaders run` prints: what each loader has used
+- `winloaders.run.unsendable`: Add the path of the object at fault to a pickling error of `multiprocessing`
 - `winloaders.skipping.broken_files`: Find the file behind an item's error, and whether it is `unreadable`
 - `winloaders.skipping.policy`: Which errors are tolerated, and what becomes of a batch that has lost items
 - `winloaders.skipping.skips`: Count the items that were left out, up to the limit, and list them as `dl.skipped`"""

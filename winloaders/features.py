@@ -14,7 +14,7 @@ a test shows that loading depends on none."""
 __all__ = ['new_planner', 'error_policy', 'past_broken_first_items', 'torch_epoch_start', 'fastai_epoch_start', 'state_keeper',
            'load_lightnings_states', 'state_dict', 'load_state_dict', 'state_of_all', 'load_into_all', 'folder_images',
            'fastai_images', 'warn_of_idle_folder_options', 'warn_of_idle_fastai_options', 'folder_suggestion',
-           'fastai_suggestion', 'fastai_image_times', 'benchmark']
+           'fastai_suggestion', 'fastai_image_times', 'spawn_mended', 'why_not_sent', 'benchmark']
 
 # %% ../nbs/api/features.ipynb #6ee4aacc
 import sys
@@ -171,6 +171,20 @@ def fastai_image_times(loader: Any, seconds: float) -> dict[str, float]:
     from winloaders.images.fastai_advice import time_options
 
     return time_options(loader, seconds)
+
+# %% ../nbs/api/features.ipynb #dc8479b3
+def spawn_mended() -> AbstractContextManager[None]:
+    "For a block in which a loader's own iterator starts its processes."
+    from winloaders.run.own_processes import spawn_mended
+
+    return spawn_mended()
+
+
+def why_not_sent(error: Exception) -> str:
+    "Which object couldn't be sent to one of those, if that is what `error` is about."
+    from winloaders.run.unsendable import why_not_sent
+
+    return why_not_sent(error)
 
 # %% ../nbs/api/features.ipynb #bba38693
 def benchmark(loader: Any, strategies: list[str] | None, counts: list[int] | None, seconds: float, model: Any) -> Any:

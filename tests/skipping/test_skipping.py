@@ -61,7 +61,7 @@ def test_broken_files_are_left_out_alike_under_every_strategy(kind, scraped):
         assert len(said) == 1, [str(warning.message) for warning in said]
         assert [sum(len(labels) for _, labels in epoch) for epoch in epochs[-1]] == [93, 93]
         assert {item.file.name for item in loader.skipped if item.unreadable} == BROKEN
-        assert loader.plan.strategy == strategy and loader._planner.usage.workers_delivered == (strategy != "serial")
+        assert loader.plan.strategy == strategy and bool(loader._planner.usage.from_workers) == (strategy != "serial")
         assert_same(epochs[-1], epochs[0])
         with pytest.raises(OSError, match="skip_errors=2 has left out that many"):
             list(started(MAKERS[kind](scraped, skip_errors=2, strategy=strategy, num_workers=2)))

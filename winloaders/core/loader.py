@@ -6,7 +6,7 @@
 __all__ = ['plan_without_engine', 'load_epoch', 'load_through_errors', 'current_plan', 'start_workers', 'without_our_frames',
            'to_the_user', 'warn_if_nothing_skips', 'Explanation', 'EngineLoader']
 
-# %% ../../nbs/api/core/loader.ipynb #89ecd9a1
+# %% ../../nbs/api/core/loader.ipynb #8b173da9
 import html
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,6 +21,7 @@ from .epoch.tasks import Cursor
 from .job.job import SKIPPED, Job, Raised
 from .planning.plan import WorkerPlan, serial_plan
 from .planning.planner import Planner
+from .usage import Usage
 from .workers.executor import Executor
 from .workers.spawn.executor import state_of_workers
 
@@ -92,7 +93,7 @@ def start_workers(planner: Planner, job: Job) -> None:
 
     list(with_fallback(epoch, wait))
 
-# %% ../../nbs/api/core/loader.ipynb #42b4ec21
+# %% ../../nbs/api/core/loader.ipynb #82ea0bbc
 def without_our_frames(error: BaseException) -> BaseException:
     "`error`, with our frames taken out of its traceback, unless it was raised in one of them."
     entries: list[TracebackType] = []
@@ -110,22 +111,28 @@ def without_our_frames(error: BaseException) -> BaseException:
 
 def to_the_user(planner: Planner, batches: Iterable[Any], peeks: bool = False) -> Iterator[Any]:
     "`batches`, on their last step out of the engine. A loader that only `peeks` at one warns of nothing."
+    usage = Usage() if peeks else planner.usage
     failed = False
+    finished = False
     asked = time.perf_counter()
     try:
         for batch in batches:
             if batch is not SKIPPED:
-                planner.usage.waited += time.perf_counter() - asked
+                came = time.perf_counter()
+                usage.count(came - asked)
                 if not peeks:
                     handed_out.batches += 1
                 yield batch
                 asked = time.perf_counter()
+                usage.in_loop += asked - came
             del batch  # or it would live while the next is made
+        finished = True
     except Exception as error:
         failed = True
         raise without_our_frames(error)  # noqa: B904
     finally:
         if not (peeks or failed):
+            usage.end(finished)
             planner.error_log.warn_of_new()
 
 

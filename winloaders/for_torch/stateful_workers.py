@@ -152,7 +152,7 @@ def fetch_here(job: Any, queue: TaskQueue, turns: Turns, log: ErrorLog, pin: Any
         turns.handed_out(0, made.state if isinstance(made, Fetched) else None)
         yield made if isinstance(made, Raised) else _delivered(job, log, request, made, pin)
 
-# %% ../../nbs/api/for_torch/stateful_workers.ipynb #7ed4cc28
+# %% ../../nbs/api/for_torch/stateful_workers.ipynb #bffa6d53
 def _take_turns(epoch: Epoch, supervisor: Supervisor, turns: Turns) -> Attempt:
     "Hand out batches from the workers in turn, as torch does. One whose stream has ended gets no more turns."
     workers = supervisor.session.size
@@ -188,7 +188,7 @@ def _take_turns(epoch: Epoch, supervisor: Supervisor, turns: Turns) -> Attempt:
             _notice_loss(epoch, supervisor, request.slot)
         if not outcome.stopped:
             turns.handed_out(request.slot, outcome.state)
-            epoch.planner.usage.workers_delivered = True
+            epoch.planner.usage.from_workers += 1
             yield _delivered(epoch.job, epoch.planner.error_log, request, outcome, epoch.pin)
         elif request.slot in active:
             active.remove(request.slot)

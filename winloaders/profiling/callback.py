@@ -40,7 +40,7 @@ from winloaders.profiling.stages import (
     time_stages,
 )
 
-# %% ../../nbs/api/profiling/callback.ipynb #4588b89b
+# %% ../../nbs/api/profiling/callback.ipynb #df285822
 WAITING_SHARE = 0.2  # of the training time, from which on there is advice on loading
 
 
@@ -67,8 +67,7 @@ class LoaderStatsCallback(PicklesAsPlain):
         self._items = 0
         self._between = 0.0
         ours = _engine_view(self.learn.dl)
-        if ours is not None:
-            ours._planner.usage.waited = 0
+        self._waited_before = 0 if ours is None else ours._planner.usage.waited
 
     def before_batch(self) -> None:
         if self.training:
@@ -87,7 +86,7 @@ class LoaderStatsCallback(PicklesAsPlain):
         self._plan = ours.plan if ours is not None else _stock_plan(loader)
         self._unserved = ours is not None and ours.plan._traits.outlives_epoch and spawned_are_importing()
         if isinstance(ours, DataLoader):
-            waited = min(self._between, ours._planner.usage.waited)
+            waited = min(self._between, ours._planner.usage.waited - self._waited_before)
         else:
             waited = max(0, self._between - self._items * sum(self._stages.batch_steps.values()) / 1000)
         self._columns = [self._items / seconds, waited / seconds]

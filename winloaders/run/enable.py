@@ -8,7 +8,7 @@ would change `Tensor` for it."""
 # %% auto #0
 __all__ = ['turn_on', 'enable', 'disable']
 
-# %% ../../nbs/api/run/enable.ipynb #995504e2
+# %% ../../nbs/api/run/enable.ipynb #c49c1dd6
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -17,9 +17,11 @@ from wrapt import register_post_import_hook
 
 from ..core.system.versions import importing_fastai, require
 from ..options import shows_options
+from .by_value import Call
+from .own_processes import mend_spawn
 from .patching import Counts, Patch, Switch
 
-# %% ../../nbs/api/run/enable.ipynb #2f25ec0c
+# %% ../../nbs/api/run/enable.ipynb #6d370f8c
 def _torch_patches() -> Any:
     "They import the engine, which waits until the program first iterates over a loader."
     from winloaders.run import patch_torch
@@ -89,23 +91,38 @@ def _patch_text(switch: Switch, module: Any) -> None:
     switch.set(module, "parallel_tokenize", parallel_tokenize)
 
 
+def _patch_parallel(switch: Switch, module: Any) -> None:
+    "fastcore runs a notebook's function serially on Windows, since spawn couldn't send it."
+    switch.set(module, "parallelable", lambda *arguments, **keywords: True)
+
+
 _FASTAI_PATCHES = {
+    "fastcore.parallel": _patch_parallel,
     "fastai.data.load": _patch_loader,
     "fastai.data.core": _patch_loaders,
     "fastai.vision.data": _patch_vision,
     "fastai.text.core": _patch_text,
 }
 
-# %% ../../nbs/api/run/enable.ipynb #26c4b787
+# %% ../../nbs/api/run/enable.ipynb #0d7d8408
 def _if_still_on(switch: Switch, patch: Callable[[Switch, Any], None], module: Any) -> None:
     if Switch.current is switch:
         patch(switch, module)
 
 
+def _turn_on_in_child(given: dict[str, Any], counts: Counts, torch_loaders: bool) -> None:
+    turn_on(Switch(given, counts), torch_loaders)
+    if counts != "ignore":  # under `winloaders run` each rank reports
+        from winloaders.run.summary import Summary
+
+        Summary()
+
+
 def turn_on(switch: Switch, torch_loaders: bool) -> None:
-    "Make `switch` the one that is on."
+    "Make `switch` the one that is on, here and in the processes that the program spawns."
     disable()
     Switch.current = switch
+    mend_spawn(switch, Call(_turn_on_in_child, switch.given, switch.counts, torch_loaders))
     patches = {**_FASTAI_PATCHES, "torch": _patch_torch} if torch_loaders else _FASTAI_PATCHES
     for name, patch in patches.items():
         register_post_import_hook(partial(_if_still_on, switch, patch), name)
@@ -113,7 +130,9 @@ def turn_on(switch: Switch, torch_loaders: bool) -> None:
 
 @shows_options()
 def enable(*, torch_loaders: bool = False, **options: Any) -> None:
-    "Patch fastai, and with `torch_loaders` torch, so that all its loaders load in parallel, also existing ones."
+    """Patch fastai, and with `torch_loaders` torch, so that all its loaders load in parallel, also existing ones.
+
+    It also mends spawn for the program's own processes."""
     counts: Counts = Switch.current.counts if Switch.current else "ignore"  # `winloaders run` goes on
     switch = Switch(options, counts)
     torch_loaders = torch_loaders or counts != "ignore"

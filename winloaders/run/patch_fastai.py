@@ -18,16 +18,13 @@ from ..for_fastai.dataloaders import WinDataLoaders
 from ..for_fastai.loader import EngineMixin, planner_for, view_of, without_workers
 from .patching import Switch
 
-# %% ../../nbs/api/run/patch_fastai.ipynb #4a1b4d1d
-_KEPT_ZERO = "fastai has num_workers=0, and --keep-zero keeps it."
-
-
+# %% ../../nbs/api/run/patch_fastai.ipynb #018de457
 def _new_planner(switch: Switch, loader: DataLoader) -> Planner:
     count = loader.fake_l.num_workers
     given = dict(switch.given)
     if switch.counts == "ignore":
         return planner_for(loader, given, switch.family)
-    why_zero = _KEPT_ZERO if switch.counts == "keep" and not count else ""
+    why_zero = "" if count else switch.why_zero_stays()
     if (count or why_zero) and count != min(16, defaults.cpus):  # fastai's default
         given["num_workers"] = count
     planner = planner_for(loader, given, switch.family)

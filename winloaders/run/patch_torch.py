@@ -25,14 +25,12 @@ from ..for_torch.loader import has_own_iterator, torch_planner
 from ..for_torch.own_iterator import our_iterator, own_iterator
 from .patching import Switch
 
-# %% ../../nbs/api/run/patch_torch.ipynb #8040aeb8
+# %% ../../nbs/api/run/patch_torch.ipynb #3b7a330a
 def _why_zero(switch: Switch, loader: DataLoader[Any]) -> str:
     "Why a program's `num_workers=0` must stay, if it must."
-    if switch.counts == "keep":
-        return "num_workers=0 was written, and --keep-zero keeps it."
     if isinstance(loader.dataset, IterableDataset):
         return "num_workers=0 stays, since each worker might read the whole of an IterableDataset."
-    return ""
+    return switch.why_zero_stays()
 
 
 def _new_planner(switch: Switch, loader: DataLoader[Any]) -> Planner:

@@ -30,7 +30,7 @@ def take_over(keep_zero: bool = False, **options: Any) -> Summary:
     turn_on(Switch(options, "keep" if keep_zero else "replace zero"), torch_loaders=True)
     return Summary()
 
-# %% ../../nbs/api/run/program.ipynb #3e878220
+# %% ../../nbs/api/run/program.ipynb #b026e101
 _former_mains: list[ModuleType] = []  # they are still running
 
 
@@ -54,7 +54,9 @@ def _run_module(name: str) -> None:
 
 
 def _run_path(given: str) -> None:
-    path = os.path.join(os.getcwd(), given)
+    # As Python does: Windows tidies the path and follows no link, and the others do the opposite.
+    on_windows = sys.platform == "win32"
+    path = os.path.abspath(given) if on_windows else os.path.join(os.getcwd(), given)
     if pkgutil.get_importer(path):  # a folder or an archive
         _new_main(path)
         runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
@@ -65,7 +67,7 @@ def _run_path(given: str) -> None:
     except OSError as error:
         print(f"{sys.executable}: can't open file {path!r}: [Errno {error.errno}] {error.strerror}", file=sys.stderr)
         sys.exit(2)
-    variables = _new_main(os.path.dirname(os.path.realpath(path)))
+    variables = _new_main(os.path.dirname(path if on_windows else os.path.realpath(path)))
     variables.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
     exec(compile(source, path, "exec", dont_inherit=True), variables)
 
@@ -80,7 +82,8 @@ def _hide_our_frames(trace: TracebackType | None) -> None:
 
 def run(command: list[str], is_module: bool, keep_zero: bool, **options: Any) -> None:
     "Run a script or a module with its arguments. What it raises is left to Python, which picks the exit code."
-    atexit.register(take_over(keep_zero, **options).report)
+    summary = take_over(keep_zero, **options)
+    atexit.register(summary.report_at_exit)
     sys.argv[:] = command
     try:
         if is_module:
@@ -88,6 +91,7 @@ def run(command: list[str], is_module: bool, keep_zero: bool, **options: Any) ->
         else:
             _run_path(command[0])
     except BaseException as error:
+        summary.failed = not (isinstance(error, SystemExit) and error.code in (0, None))
         _hide_our_frames(error.__traceback__)
         raise
 

@@ -89,7 +89,7 @@ class Sample:
         self.tasks.append(self._queue.peek(waiting + 1)[-1])
         return True
 
-# %% ../../../nbs/api/core/check/first_items.ipynb #efaa346b
+# %% ../../../nbs/api/core/check/first_items.ipynb #ce0ebaa1
 class Check:
     """Compares the workers of `supervisor` with the main process, on the next items of `epoch`.
 
@@ -204,7 +204,22 @@ class Check:
                 return FallBack(zero_stays(name))
         if not agree(self.main, self._seen, self._planner.findings.noise):
             return Difference(self.sample.tasks, self.main, self._seen, self.thorough)
-        return self.trust() if self.thorough else verdict
+        if not self.thorough:
+            return verdict
+        if self._executor.may_lock_less and self._planner.findings.brief_calls is None:
+            self._rehearse()
+        return self.trust()
+
+    def _rehearse(self) -> None:
+        "Find the calls on a shared object after which another thread may have its turn. The next snapshot uses that."
+        trial = self._trial_of(self.sample.tasks, watched=False, rehearses=True)
+        seen = run_trial(self._epoch, self._supervisor, trial)
+        # Nothing is let off as noise, since a part that is random by itself can't show a mix-up.
+        if isinstance(seen, TrialResult) and agree(self.main, seen, {}):
+            self._planner.note(brief_calls=seen.brief_calls)
+        else:
+            self._planner.note(brief_calls=frozenset())
+        self.outdates_snapshot = True
 
     def trust(self) -> Accept:
         "The verdict of a thorough check that found nothing wrong."

@@ -99,7 +99,7 @@ class TaskRequest:
         for_main = passed.count > breakpoints or runner.printed or opens.refused
         return Reply(result, writes, sample, before_trip, reopened, for_main, opens.read, opens.wrote())
 
-# %% ../../../nbs/api/core/check/requests.ipynb #237a38f3
+# %% ../../../nbs/api/core/check/requests.ipynb #8024cce2
 @dataclass
 class TrialResult:
     "The passes over the same tasks, with the writes that each item made."
@@ -107,6 +107,7 @@ class TrialResult:
     passes: list[Fingerprints] = field(default_factory=list)
     writes: list[list[Write]] = field(default_factory=list)
     refused: bool = False  # they were given up, since an item was about to write a file
+    brief_calls: frozenset[str] = frozenset()  # that a rehearsal has tried
 
 
 _FAR = 2**30  # positions, beyond any item that is compared
@@ -152,6 +153,7 @@ class Trial:
     watched: bool = True  # it also gives what each item wrote
     refuses: int = CHANGING  # see `Opens`
     after_other_seeds: bool = False  # the items are first made with those, which shows a cache of random draws
+    rehearses: bool = False  # a thread makes each item with the calls of another in between: see `Rehearsal`
     slot: int = 0  # of the worker; trials that are compared must not differ by who made them
 
     def is_quiet(self, position: int) -> bool:

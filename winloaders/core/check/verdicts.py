@@ -47,7 +47,7 @@ class FallBack:
 
 Verdict = Accept | Recheck | FallBack
 
-# %% ../../../nbs/api/core/check/verdicts.ipynb #e183c8ee
+# %% ../../../nbs/api/core/check/verdicts.ipynb #91d05541
 @dataclass(frozen=True)
 class Findings:
     """What is known of a pipeline: the sum of the verdicts on its workers so far.
@@ -68,6 +68,7 @@ class Findings:
     temporary_files: bool = False  # items open files to write, and leave nothing
     fills_a_cache: bool = False  # which persistent workers are to keep
     sampler_writes: bool = False  # to the pipeline, so it is asked in step
+    brief_calls: frozenset[str] | None = None  # after which a thread may give the lock back; `None` until that is tried
 
     def after(self, strategy: str, verdict: Verdict) -> "Findings":
         "These findings, with `verdict` on workers of `strategy` added."
@@ -81,6 +82,7 @@ class Findings:
             self,
             trusted=self.trusted - {strategy},
             due=verdict,
+            brief_calls=self.brief_calls and frozenset(),  # whatever went wrong, those may be the cause
             rechecked=(*self.rechecked, *verdict.suspects),
             noise={**self.noise, **{("write", name): True for name in verdict.counts}},
             counts=self.counts | verdict.counts,

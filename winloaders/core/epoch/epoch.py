@@ -41,7 +41,7 @@ from ..writes.hiding import Hidden
 from ..writes.main_process import Watch
 from ..writes.places import Write
 
-# %% ../../../nbs/api/core/epoch/epoch.ipynb #a211162e
+# %% ../../../nbs/api/core/epoch/epoch.ipynb #7a03ecab
 Results = Generator[tuple[Task, TaskResult], None, None]
 Attempt = Generator[Any, None, Verdict]
 _KEEPS_A_CONNECTION = against_fork("Making an item opens a connection and keeps it, which forked workers would share.")
@@ -126,6 +126,7 @@ class Epoch:
             counts=known.counts,
             hidden=self.hidden.names,
             version=version,
+            brief_calls=known.brief_calls or frozenset(),
         )
 
     @property
@@ -154,6 +155,7 @@ class Epoch:
     def advance_generators(self, made: TaskResult) -> None:
         "Advance the generators that the items of `made` drew from, as it is handed out."
         if made.drew:
+            self.planner.usage.drew = True
             sharing_lock.run(partial(self._seeds.advance, made.drew))
 
     def unexplained(self, writes: list[Write]) -> list[Write]:

@@ -26,7 +26,7 @@ from ..writes.places import Write
 # %% ../../../nbs/api/core/epoch/prefetch.ipynb #cef38c41
 Outcomes = Generator[tuple[Task, TaskResult], None, Verdict | Difference]
 
-# %% ../../../nbs/api/core/epoch/prefetch.ipynb #35493f3b
+# %% ../../../nbs/api/core/epoch/prefetch.ipynb #bb548c1d
 class Prefetcher:
     """Keeps the workers of `supervisor` a few tasks ahead.
 
@@ -79,7 +79,7 @@ class Prefetcher:
             assert self._sampling
             # Time spent waiting for workers may be spent on samples, and time spent on those is taken off.
             self._sampling.spare_seconds += arrived - began - (time.perf_counter() - arrived if reply.sample else 0)
-            self._epoch.planner.usage.workers_delivered = True
+            self._epoch.planner.usage.from_workers += requests[0].task.ends_batch
             yield self._queue.pop(), reply.result
         return Accept()
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pipeline', 'BaseSeedState', 'Planner']
 
-# %% ../../../nbs/api/core/planning/planner.ipynb #bcf36eda
+# %% ../../../nbs/api/core/planning/planner.ipynb #6cfd09e9
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -30,7 +30,7 @@ from ..system.machine import Machine
 from ..usage import Usage
 from ..workers.executor import Executor
 from ..workers.pool import Session
-from ..workers.spawn.executor import machine_for_spawn, spawned_workers
+from ..workers.spawn.executor import claim_spawned, machine_for_spawn, release_spawned, spawned_workers
 from ..workers.strategies import EXECUTORS
 from ..workers.threads.lock import sharing_lock
 from ...errors import logger, warn
@@ -67,7 +67,7 @@ class _Experience:
 
 _experiences: dict[tuple[object, ...], _Experience] = {}
 
-# %% ../../../nbs/api/core/planning/planner.ipynb #6011b6d9
+# %% ../../../nbs/api/core/planning/planner.ipynb #6fea2228
 class Planner:
     """Chooses one loader's strategy for each epoch, and remembers what it has learnt.
 
@@ -107,6 +107,7 @@ class Planner:
         self.base_seed = BaseSeedState()
         self.bulk: list[Plain] = []  # that the latest graph found
         self._counts = WorkerCounts(options)
+        self._token = object()  # stands for it, and keeps nothing alive
 
     @property
     def serial(self) -> bool:
@@ -221,8 +222,16 @@ class Planner:
         if commit:
             announce(self.options, machine, plan, passed, note, self.warned)
             self._adopt(plan)
+            if plan._traits.outlives_epoch:
+                claim_spawned(self._token)
+            else:
+                self.release_workers()
             self.measures_first = self._counts.rests_on_estimate(plan, machine, self.cost)
         return plan, executor
+
+    def release_workers(self) -> None:
+        "Stop the spawned workers, if they were started for this loader alone."
+        release_spawned(self._token)
 
     def snapshot(self, strategy: str, job: Job, graph: ObjectGraph, settings: EpochSettings) -> Executor:
         "An executor that holds `job` as it is now."

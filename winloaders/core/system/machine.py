@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WORKER_VARIABLE', 'WORKER_ENVIRONMENT', 'Machine', 'commit_of', 'idle_seconds', 'interpreter']
 
-# %% ../../../nbs/api/core/system/machine.ipynb #b255e54f
+# %% ../../../nbs/api/core/system/machine.ipynb #a69c6267
 import math
 import multiprocessing.spawn
 import os
@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -65,7 +66,7 @@ class Machine:
             commit_growth=commit_growth(),
         )
 
-# %% ../../../nbs/api/core/system/machine.ipynb #9feea563
+# %% ../../../nbs/api/core/system/machine.ipynb #8d24e00a
 def _control_group(*files: str) -> list[str]:
     "The words in `files` of our control group, or none if one is missing."
     try:
@@ -122,6 +123,10 @@ def _local_ranks() -> int:
         value = os.environ.get(name, "")
         if value.isdecimal():
             return max(1, int(value))
+    # `torch.multiprocessing.spawn` sets none of those.
+    group: Any = sys.modules.get("torch.distributed")
+    if multiprocessing.parent_process() and group and group.is_available() and group.is_initialized():
+        return group.get_world_size()
     return 1
 
 # %% ../../../nbs/api/core/system/machine.ipynb #54ee32d6

@@ -22,7 +22,7 @@ from ..system.interrupts import uninterrupted
 from .pool import Pool, Session
 from ..writes.places import Write
 
-# %% ../../../nbs/api/core/workers/executor.ipynb #55c1cd81
+# %% ../../../nbs/api/core/workers/executor.ipynb #19c27ecb
 class Executor:
     """A snapshot of a job, ready for workers of one kind.
 
@@ -32,6 +32,7 @@ class Executor:
     traits: Traits
     note = ""  # for the plan's reason
     has_stand_ins = False  # so its workers may turn out to be of no use
+    may_lock_less = False  # its threads could lock the calls on an object, and not whole items
     array_bytes = 0  # that each worker maps a copy of
     copied_before = False  # for an earlier epoch
     advances = ""  # the name of a library's object that they share, and that each item changes

@@ -4,13 +4,14 @@
 
 # %% auto #0
 __all__ = ['MOST_KEPT_BLOCKS', 'spawned_workers', 'state_of_workers', 'machine_for_spawn', 'spawned_are_importing',
-           'renew_spawned', 'drop_kept', 'Spawned']
+           'renew_spawned', 'claim_spawned', 'release_spawned', 'drop_kept', 'Spawned']
 
-# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #e2f1cbd7
+# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #db976d13
 import os
 import time
 import uuid
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -67,7 +68,7 @@ class _BetweenEpochs:
 
 MOST_KEPT_BLOCKS = 16  # for all loaders together, since each takes two descriptors
 
-# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #7f427b2e
+# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #3f00fa71
 class _SpawnPool:
     "The one pool of spawned workers, and what it keeps for each loader."
 
@@ -75,6 +76,7 @@ class _SpawnPool:
         self.pool = Pool(ProcessWorker)
         self._reloads = Reloads()
         self._count = 0
+        self.users: deque[object] = deque(maxlen=64)  # tokens of the latest loaders that it was chosen for
         self.memories: weakref.WeakKeyDictionary[object, _BetweenEpochs] = weakref.WeakKeyDictionary()
 
     def refresh(self) -> None:
@@ -158,6 +160,25 @@ def renew_spawned() -> bool:
     if renewable:
         _spawned.pool.stop()
     return renewable
+
+
+def claim_spawned(loader: object) -> None:
+    "Note that the loader for which the token `loader` stands loads on the spawned workers."
+    if not spawned_workers():
+        _spawned.users.clear()
+    if loader not in _spawned.users:
+        _spawned.users.append(loader)
+
+
+def release_spawned(loader: object) -> None:
+    """The loader has no use for them after all. Stop them, if it was the only one.
+
+    Workers that have served a loader which is gone stay for the next, until they have been idle for long."""
+    if loader in _spawned.users:
+        _spawned.users.remove(loader)
+        if not (_spawned.users or _spawned.pool.sessions):
+            _spawned.pool.stop()
+            _spawned.pool.join(_spawned.pool.exit_seconds)
 
 
 def drop_kept() -> None:

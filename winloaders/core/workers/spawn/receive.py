@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OpenJob', 'Unpacker']
 
-# %% ../../../../nbs/api/core/workers/spawn/receive.ipynb #a2bc1f7b
+# %% ../../../../nbs/api/core/workers/spawn/receive.ipynb #19c34bf8
 import gc
 import pickle
 import sys
@@ -16,6 +16,7 @@ from importlib import import_module
 from typing import Any
 
 from ...inspection.bulk import Bulk, Plain
+from ...inspection.modules import imported_by_name
 from ...job.job import Job
 from ...pickling.handles import opened
 from ...pickling.large_data import unpacked
@@ -24,7 +25,7 @@ from ...pickling.shared_objects import received
 from ...pickling.stand_ins import unpickling
 from ...system.heap import return_freed_memory
 from ...system.light_imports import deferring
-from .process_state import Setting, apply_settings, changed_class_data, imported_by_name
+from .process_state import Setting, apply_settings, changed_class_data
 from .send import JobMessage
 from ....registry import keep_built
 

@@ -9,7 +9,7 @@ A job is pickled anew for each epoch, since users and fastai change loaders betw
 # %% auto #0
 __all__ = ['MOST_TRIES', 'JobMessage', 'StandInUse', 'PickledJob']
 
-# %% ../../../../nbs/api/core/workers/spawn/send.ipynb #a3b36cf9
+# %% ../../../../nbs/api/core/workers/spawn/send.ipynb #550c5f27
 import io
 import sys
 import types
@@ -22,6 +22,7 @@ import cloudpickle
 
 from ...inspection.bulk import Bulk
 from ...inspection.graph import ObjectGraph
+from ...inspection.modules import imported_by_name
 from ...inspection.objects import is_atom, may_drop_attributes
 from ...inspection.user_code import is_users, users_modules
 from ...job.job import Job
@@ -36,7 +37,6 @@ from winloaders.core.workers.spawn.process_state import (
     ProcessState,
     Setting,
     class_data_in,
-    imported_by_name,
     settings_in,
 )
 from .unsendable import SpawnPickler, Substitutes, Unsent, library_globals

@@ -10,7 +10,7 @@ copied."""
 # %% auto #0
 __all__ = ['unrebuildable', 'Copies']
 
-# %% ../../../../nbs/api/core/workers/threads/copies.ipynb #24edcee1
+# %% ../../../../nbs/api/core/workers/threads/copies.ipynb #d893ddc5
 import copy
 import inspect
 import io
@@ -31,6 +31,7 @@ from ...pickling.native_objects import CODE, opaque_in, safe_types
 from ...pickling.pickler import Table, TablePickler
 from ...planning.causes import SHARING, Cause, RuledOut
 from ...planning.rules import consumed, open_handles
+from .guarded import CallGuard, guarded
 from .shared_state import SharedState
 from ....registry import reducers
 
@@ -106,7 +107,7 @@ def unrebuildable(graph: ObjectGraph) -> list[Any]:
                 found += group
     return found
 
-# %% ../../../../nbs/api/core/workers/threads/copies.ipynb #963819e6
+# %% ../../../../nbs/api/core/workers/threads/copies.ipynb #ca63bfbe
 class Copies:
     """Makes a copy of a job for each thread. Raises `RuledOut` if it can't.
 
@@ -119,6 +120,7 @@ class Copies:
         graph: ObjectGraph,
         written: dict[str, str] | None = None,  # The stages that write to something shared, each with its name
         room: int = 0,  # The bytes of large arrays to copy. With any, long lists are copied too
+        guards: bool = False,  # Lock the calls on `guardable`, and not the stages that hold it
     ) -> None:
         self._job = job
         self._graph = graph
@@ -139,15 +141,36 @@ class Copies:
         self.shared_state = SharedState(graph, self.shared)
         self._refuse_iterators()
         unsafe = [*self.uncopied, *_unsafe_in(self.shared, job), *graph.inherited_generators]
+        self.guardable = self._only_held_by_copies([*self.uncopied, *opaque_in(self.shared, job)])
         if unsafe:
             self._pickle(unsafe)  # an object that is also reached through an attribute stays one object
         self.locked = {**self.stages_holding(unsafe), **(written or {})}  # `''` stands for whole items
+        guarded_ids = set(map(id, self.guardable))
+        others = [part for part in unsafe if id(part) not in guarded_ids]
+        still_locked = {**self.stages_holding(others), **(written or {})} if self.guardable else self.locked
+        if "" in still_locked or still_locked.keys() == self.locked.keys():  # nothing would be gained
+            self.guardable = []
+        self.guards = guards and bool(self.guardable)
+        if self.guards:
+            self.locked = still_locked
 
-    def make(self, cleanup: ExitStack) -> Job:
-        "A copy. What it opens is closed by `cleanup`."
+    def _only_held_by_copies(self, parts: list[Any]) -> list[Any]:
+        "Those of `parts` whose place something else can take. A global, for one, is the same for all threads."
+        ids = set(map(id, parts))
+        if not ids:
+            return []
+        rest = ObjectGraph(self._job, [entry for entry in self._table.entries if id(entry) not in ids])
+        return [part for part in parts if not rest.has(part)]
+
+    def make(self, cleanup: ExitStack, guard: CallGuard | None = None) -> Job:
+        "A copy. What it opens is closed by `cleanup`. With `guard`, it has stand-ins for `guardable`."
+        table = self._table
+        if guard:
+            stand_ins = {id(part): guarded(part, guard) for part in self.guardable}
+            table = Table(stand_ins.get(id(entry), entry) for entry in table.entries)
         token = opened.set(cleanup)
         try:
-            return self._table.reader(self._data).load()
+            return table.reader(self._data).load()
         finally:
             opened.reset(token)
 
@@ -161,6 +184,11 @@ class Copies:
 
     def note(self) -> str:
         "What the user should know about the lock."
+        if self.guardable and not (self.guards and self.locked):
+            what = "each call on it runs" if self.guards else "it is used"
+            return (
+                f"Threads share {self._graph.name(self.guardable[0])}, so {what} under a lock; per_worker lifts that."
+            )
         if not self.locked:
             return ""
         stages = "each item" if "" in self.locked else " and ".join(self.locked)

@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['ThreadWorker', 'Threaded']
 
-# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #91fb56e1
+# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #b612ff16
 import io
 import threading
 import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from ...check.requests import Trial, TrialResult
 from ...check.verdicts import Accept, FallBack, Recheck, Verdict
 from ...inspection.bulk import Bulk
 from ...inspection.graph import ObjectGraph
@@ -35,6 +36,7 @@ from ..messages import Failure
 from ..pool import Pool, Session, Worker
 from .copies import Copies
 from .devices import FOR_ONE_THREAD, KeepOffDevice, WrongThread, one_thread_only
+from .guarded import CallGuard, Rehearsal
 from .lock import sharing_lock
 from ...writes.detector import WriteDetector
 from ...writes.places import Write
@@ -55,7 +57,7 @@ class _KeepingGenerators:
     def __exit__(self, *error: object) -> None:
         self._held.close()
 
-# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #1e230467
+# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #4039714a
 @dataclass
 class ThreadWorker(Worker):
     "Makes items from its own copy of the job, with its own random generators."
@@ -87,21 +89,32 @@ class ThreadWorker(Worker):
     def load(self, session: Session) -> Failure | None:
         self._session = session.number
         try:
-            job = self.copies.make(self._resources)
-            job.start()
-            graph = ObjectGraph(job, bulk=Bulk())
-            detector = WriteDetector(graph, self.settings.strict, in_worker=True)
-            lock = self.copies.put_under(job, sharing_lock)  # last, since through it a walk would reach all the program
-            lock = _KeepingGenerators(self.shared_generators) if lock and self.shared_generators else lock
-            self._runner = Runner(
-                job, self.settings, graph.generators(), self._progress, session.number, lock, detector
-            )
+            guard = CallGuard(self.settings.brief_calls) if self.copies.guards else None
+            self._runner = self._new_runner(self._resources, guard)
         except BaseException as error:
             return Failure.of(error)
         return None
 
+    def _new_runner(self, cleanup: ExitStack, guard: CallGuard | None) -> Runner:
+        with guard or nullcontext():
+            job = self.copies.make(cleanup, guard)
+            job.start()
+        graph = ObjectGraph(job, bulk=Bulk(), without=[guard])
+        detector = WriteDetector(graph, self.settings.strict, in_worker=True)
+        lock = self.copies.put_under(job, sharing_lock)  # last, since through it a walk would reach all the program
+        lock = _KeepingGenerators(self.shared_generators) if lock and self.shared_generators else lock
+        return Runner(job, self.settings, graph.generators(), self._progress, self._session, guard or lock, detector)
+
+    def _rehearse(self, trial: Trial) -> TrialResult:
+        guard = Rehearsal()
+        with ExitStack() as cleanup, sharing_lock:  # another loader's threads may be at work on the same objects
+            found = self._new_runner(cleanup, guard).perform(trial)
+        return replace(found, brief_calls=frozenset(guard.rehearsed))
+
     def run(self, session: Session, request: Any) -> Any:
         try:
+            if isinstance(request, Trial) and request.rehearses:
+                return self._rehearse(request)
             return self._runner.perform(request)
         except WrongThread as refused:
             return one_thread_only(f"Making an item uses {refused}")
@@ -122,7 +135,7 @@ class ThreadWorker(Worker):
         frame = thread_frames().get(self._thread)
         return "".join(traceback.format_stack(frame, limit=12)).rstrip() if frame else ""
 
-# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #8b6bbcdf
+# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #a3a87aaf
 @contextmanager
 def _keeping_positions(handles: list[Any]) -> Iterator[None]:
     """Put the files among `handles` back where they were, after the block.
@@ -173,7 +186,8 @@ class Threaded(Executor):
 
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
         self._memory = _memories.setdefault(key, _SeenWrites())
-        self._copies = Copies(job, graph, self._memory.stages)
+        self._copies = Copies(job, graph, self._memory.stages, guards=bool(settings.brief_calls))
+        self.may_lock_less = bool(self._copies.guardable)
         self._graph = graph
         self._settings = settings
         self.note = self._copies.note()
@@ -184,14 +198,15 @@ class Threaded(Executor):
         shared = [*self._copies.shared.generators(), *self._graph.inherited_generators]
         worker = partial(ThreadWorker, self._copies, self._settings, users_torch_threads(), shared)
         pool = Pool(worker, exit_seconds=3)  # a thread that is stuck in an item is left behind
+        locks = self._copies.locked or self._copies.guards
         try:
-            if self._copies.locked:
+            if locks:
                 sharing_lock.holders.add(pool)
             with own_session(pool, None, size) as session:
                 yield session
         finally:
             with uninterrupted():
-                if not pool.join(1) and self._copies.locked:
+                if not pool.join(1) and locks:
                     sharing_lock.renew()
                 sharing_lock.holders.discard(pool)
 
