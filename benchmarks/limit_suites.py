@@ -1,17 +1,21 @@
-"""The limits: jobs too small for workers, the most that the main process can take, and batches that can't overlap."""
+"""The limits: jobs too small for workers, the most that the main process can take, and work that can't overlap."""
 
+import hashlib
 import time
+import warnings
 from argparse import Namespace
 from functools import partial
 from typing import Any
 
 import contenders
+import numpy as np
 import torch
 import workloads
 from fastai.data.core import TfmdDL
 from measure import Tables, epochs, interleaved, seconds
+from PIL import Image
 
-from winloaders import WinDataLoaders, WinTorchDL
+from winloaders import WinDataLoaders, WinTorchDL, WorkerFallbackWarning
 
 
 def small(given: Namespace, source: workloads.Source) -> Tables:
@@ -77,3 +81,30 @@ def in_step(given: Namespace, source: workloads.Source) -> Tables:
         "a sampler in step, items that sleep 10 ms, items/s",
         epochs({"stock serial": stock, **named}, given.repeats)[0],
     )
+
+
+class _Captioned:
+    """Each item uses an object that can't be pickled for a moment, and then decodes a photo."""
+
+    def __init__(self, files: list[Any]) -> None:
+        self.files = files
+        self.tokenizer = hashlib.md5(b"vocabulary")
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[str, torch.Tensor]:
+        tokens = self.tokenizer.hexdigest()
+        with Image.open(self.files[index]) as photo:
+            return tokens, torch.from_numpy(np.array(photo.convert("RGB").resize((224, 224))))
+
+
+def fallback(given: Namespace, source: workloads.Source) -> Tables:
+    """A pipeline that asks for spawned workers, and ends on threads."""
+    dataset = _Captioned(source.files(source.count(1536)))
+    ours = WinTorchDL(dataset, 32, strategy="spawn", num_workers=given.workers)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", WorkerFallbackWarning)
+        list(ours)
+    loaders = {"stock serial": torch.utils.data.DataLoader(dataset, 32), ours.plan.strategy: ours}
+    yield "photos beside an object that can't be pickled, items/s", epochs(loaders, given.repeats)[0]

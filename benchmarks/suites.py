@@ -23,7 +23,7 @@ from fastai.tabular.all import Categorify, TabularDataLoaders
 from fastai.vision.all import Learner, aug_transforms, resnet18
 from image_suites import awkward, filling, folders, images, quality, validation
 from keeping_suites import checkpoints, hits
-from limit_suites import ceiling, in_step, small
+from limit_suites import ceiling, fallback, in_step, small
 from measure import Tables, first_batch_wait, interleaved, items_per_second, seconds, summary
 from torch import nn
 
@@ -231,7 +231,7 @@ ALL = {
     suite.__name__: suite
     for suite in (
         *(steady, images, validation, folders, awkward, filling, quality),
-        *(small, ceiling, in_step),
+        *(small, ceiling, in_step, fallback),
         *(hits, checkpoints),
         *(waits, fit, tables, memory, records, overhead, gpu),
     )

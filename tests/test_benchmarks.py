@@ -18,6 +18,7 @@ TITLES = {
     "small": "short texts",
     "ceiling": "only sleep",
     "in_step": "a sampler in step",
+    "fallback": "can't be pickled",
     "hits": "ms for a hit",
     "checkpoints": "ResumeCallback with",
     "waits": "first batch of a later epoch",

@@ -92,8 +92,13 @@ def test_a_notebook_trains_reruns_a_cell_and_survives_an_interrupt(kernel, photo
     kernel("def show_process(items): print(os.getpid(), file=sys.stderr)")
     kernel("dl = torch.utils.data.DataLoader(range(58), 2, num_workers=0, collate_fn=show_process)")
     said = kernel("dl.start_workers(); _ = list(dl)")
-    assert len(set(re.findall(r"(?m)^\d+$", said))) > 1 and re.search(r"range, 58 items: \d spawned workers", said)
+    assert len(set(re.findall(r"(?m)^\d+$", said))) > 1 and re.search(r"dl \(.*58 items\)\n +Workers made", said)
     assert "winloaders" not in kernel("_ = list(dl)")
+    kernel("import concurrent.futures, multiprocessing\nFACTOR = 7\ndef times(x): return FACTOR * x")
+    pool = "concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context('spawn'))"
+    assert kernel(f"with {pool} as pool: print(list(pool.map(times, range(3))))") == "[0, 7, 14]\n"
+    kernel("def whose(x): return os.getpid()")
+    assert kernel("print(os.getpid() in parallel(whose, range(2), n_workers=1, method='spawn'))") == "False\n"
     assert kernel("%unload_ext winloaders\nprint(hasattr(dl, 'plan'))") == "False\n"
 
 

@@ -1248,6 +1248,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                     'winloaders/core/pickling/lazy_handles.py'),
                                                        'winloaders.core.pickling.lazy_handles.Reopener._assigned': ( 'api/core/pickling/lazy_handles.html#reopener._assigned',
                                                                                                                      'winloaders/core/pickling/lazy_handles.py'),
+                                                       'winloaders.core.pickling.lazy_handles.Reopener._nearest_slot': ( 'api/core/pickling/lazy_handles.html#reopener._nearest_slot',
+                                                                                                                         'winloaders/core/pickling/lazy_handles.py'),
                                                        'winloaders.core.pickling.lazy_handles.Reopener._slot_of': ( 'api/core/pickling/lazy_handles.html#reopener._slot_of',
                                                                                                                     'winloaders/core/pickling/lazy_handles.py'),
                                                        'winloaders.core.pickling.lazy_handles._noticing_native_use': ( 'api/core/pickling/lazy_handles.html#_noticing_native_use',

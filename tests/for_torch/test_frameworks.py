@@ -161,35 +161,35 @@ class Numbers(torch.utils.data.IterableDataset):
         self.position = state["position"]
 
 
-@pytest.mark.parametrize("strategy", PROCESSES)
 @pytest.mark.parametrize("count, stream", [(0, False), (2, False), (2, True)])
-def test_torchdatas_checkpoints_pass_between_stock_workers_and_ours(strategy, count, stream, witness):
+def test_torchdatas_own_workers_may_be_spawned_and_keep_stocks_checkpoints(count, stream, witness):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    def make():
+    def make(method="fork"):
         torch.manual_seed(0)
         data = Numbers() if stream else Items(witness)
+        options = {"num_workers": count, "multiprocessing_context": method if count else None}
         return StatefulDataLoader(
-            data, 4, shuffle=not stream, num_workers=count, collate_fn=lambda items: torch.tensor(witness(items))
+            data, 4, shuffle=not stream, collate_fn=lambda items: torch.tensor(witness(items)), **options
         )
 
     def save_and_finish(loader):
         batches = iter(loader)
         return values(next(batches) for _ in range(7)), loader.state_dict(), values(batches)
 
-    def resume(state, prepare=lambda loader: loader):
+    def resume(state):
         loader = make()
         loader.load_state_dict(state)
-        return values(prepare(loader))
+        return values(loader)
 
     first, stock_state, rest = save_and_finish(make())
     witness.take()
-    winloaders.enable(torch_loaders=True, strategy=strategy)
+    winloaders.enable(torch_loaders=True)
     try:
-        our_first, our_state, our_rest = save_and_finish(loader := started(make()))
-        assert (our_first, our_rest) == (first, rest) and loader.plan.strategy == strategy
-        witness.confirm(strategy)
-        assert resume(stock_state, started) == resume(our_state, started) == rest
+        our_first, our_state, our_rest = save_and_finish(make("spawn"))
+        assert (our_first, our_rest) == (first, rest)
+        witness.confirm("spawn" if count else "serial")
+        assert resume(stock_state) == resume(our_state) == rest
     finally:
         winloaders.disable()
     assert resume(our_state) == rest

@@ -1,17 +1,16 @@
 """Loaders as libraries build them: subclasses with their own iterators, nested ones, and short-lived ones."""
 
-import os
 import time
 from itertools import islice
 
 import pytest
 import torch
-from support import PROCESSES, WORKERS, Items, assert_same, started, values
+from support import PROCESSES, WORKERS, Items, assert_same, linux_only, posix_only, started, values
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
 import winloaders
-from winloaders import WinTorchDL, WorkerError, WorkerFallbackWarning
+from winloaders import WinTorchDL, WorkerFallbackWarning
 from winloaders.core.check.first_items import Check
 
 
@@ -35,7 +34,7 @@ def enable():
     winloaders.disable()
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def no_stock_workers(monkeypatch):
     monkeypatch.setattr("multiprocessing.process.BaseProcess.start", lambda process: pytest.fail("a stock worker"))
 
@@ -78,7 +77,7 @@ class OwnIterator(DataLoader):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", WORKERS)
-def test_a_subclass_that_keeps_or_wraps_torchs_iterator_gets_our_workers(strategy, ours, witness):
+def test_a_subclass_that_keeps_or_wraps_torchs_iterator_gets_our_workers(strategy, ours, witness, no_stock_workers):
     order = [list(range(start, start + 4)) for start in range(0, 64, 4)]
     endless = started(ours(Endless(Items(witness), batch_sampler=order * 2, num_workers=2), strategy=strategy))
     assert values(endless) == values(endless) == list(range(64)) and endless.plan.strategy == strategy
@@ -91,18 +90,17 @@ def test_a_subclass_that_keeps_or_wraps_torchs_iterator_gets_our_workers(strateg
 
 
 @pytest.mark.slow
-@pytest.mark.core
-@pytest.mark.parametrize("strategy", WORKERS)
-@pytest.mark.parametrize("count", [0, 2])
-def test_a_subclass_keeps_its_own_iterator_on_our_workers(strategy, count, ours, witness):
-    loader = OwnIterator(Items(lambda index: witness(index)), 4, num_workers=count)
-    loader = started(ours(loader, strategy=strategy))
-    for _ in range(2):
-        batches = iter(loader)
-        for number in range(16):
-            assert batches.state_dict() == {"batches": number} and next(batches)[0] == 4 * number
-        assert list(batches) == [] and batches.state_dict() == {"batches": 16} and loader.plan.strategy == strategy
-        witness.confirm(strategy)
+@pytest.mark.parametrize("count", [0, pytest.param(1, marks=pytest.mark.core)])
+def test_a_subclass_keeps_its_own_iterator_and_may_spawn_its_workers_with_a_lambda(count, ours, witness):
+    context = "spawn" if count else None
+    loader = ours(
+        OwnIterator(Items(lambda index: witness(index)), 4, num_workers=count, multiprocessing_context=context)
+    )
+    batches = iter(loader)
+    for number in range(16):
+        assert batches.state_dict() == {"batches": number} and next(batches)[0] == 4 * number
+    assert list(batches) == [] and batches.state_dict() == {"batches": 16} and "bypasses" in loader.plan.reason
+    witness.confirm("spawn" if count else "serial")
 
 
 class Shards(IterableDataset):
@@ -115,8 +113,8 @@ class Shards(IterableDataset):
             yield torch.tensor([index, self.epochs, torch.randint(1000, ())])
 
 
-@pytest.mark.parametrize("strategy", PROCESSES)
-def test_two_own_loops_share_the_workers_and_give_stocks_batches(strategy, enable, monkeypatch):
+@linux_only
+def test_two_loaders_with_their_own_workers_give_stocks_batches(enable):
     def two_epochs():
         loaders = [
             OwnIterator(Shards(), 2, num_workers=2, persistent_workers=True, generator=torch.Generator().manual_seed(n))
@@ -124,37 +122,20 @@ def test_two_own_loops_share_the_workers_and_give_stocks_batches(strategy, enabl
         ]
         return [pair for epoch in range(2) for pair in zip(*loaders)]
 
-    enable(strategy=strategy)
+    enable()
     batches = two_epochs()
     winloaders.disable()
-    monkeypatch.undo()
     assert_same(batches, two_epochs())
 
 
-@pytest.mark.parametrize("count", [0, 2])
-def test_an_own_iterator_goes_on_after_an_error(count, enable):
-    enable(strategy=PROCESSES[0])
-    batches = iter(started(OwnIterator(Items(lambda index: 100 // (index - 41) * 0 + index), 4, num_workers=count)))
-    assert values(islice(batches, 10)) == list(range(40))
-    with pytest.raises(ZeroDivisionError):
-        next(batches)
-    assert values(batches) == list(range(44, 64))
-
-
-@pytest.mark.restarts
-def test_an_own_loop_that_dies_raises_and_never_hangs(enable):
-    enable(strategy=PROCESSES[0])
-    batches = iter(OwnIterator(Items(lambda index: os._exit(3) if index == 41 else index), 4, num_workers=2))
-    for _ in range(2):
-        with pytest.raises(WorkerError, match="exit code 3"):
-            list(batches)
-
-
-def test_an_own_loop_that_cant_be_sent_loads_here(enable):
-    enable(strategy="spawn")
+@posix_only  # on Windows, Python has by then started a process, which ends with a traceback
+def test_an_own_iterator_whose_dataset_cant_be_sent_loads_here(enable):
+    enable()
     source = (index for index in range(64))
-    loader = OwnIterator(Items(lambda index: next(source)), 4, num_workers=2, timeout=60)
-    with pytest.warns(WorkerFallbackWarning, match="in the main process"):
+    loader = OwnIterator(
+        Items(lambda index: next(source)), 4, num_workers=2, timeout=60, multiprocessing_context="spawn"
+    )
+    with pytest.warns(WorkerFallbackWarning, match="(?s)in the main process.*variable source"):
         assert values(loader) == list(range(64))
     assert loader.plan.strategy == "serial" and loader.num_workers == 2
 
@@ -235,7 +216,7 @@ class Patches:
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["auto", *WORKERS])
 @pytest.mark.parametrize("eager", [True, False])
-def test_a_datasets_own_loader_gets_the_workers(strategy, eager, enable, witness):
+def test_a_datasets_own_loader_gets_the_workers(strategy, eager, enable, witness, no_stock_workers):
     enable(strategy=strategy, fallback=False)
     inner = started(DataLoader(Items(lambda index: time.sleep(0.01) or witness(index), 40), num_workers=2))
     outer = DataLoader(Patches(inner, eager), 4)

@@ -19,6 +19,7 @@ from winloaders import WinTorchDL
 from winloaders.run.program import take_over
 
 RUN = "-m", "winloaders", "run"
+NO_LOADER = "winloaders: the main process used no DataLoader of torch's or fastai's.\n"
 
 
 def report_of(result):
@@ -42,15 +43,18 @@ def test_an_unguarded_torch_script_gets_spawned_workers_and_no_fastai(tmp_path, 
     }
     assert (tmp_path / "top level").read_text() == "ran\n" and "Warning" not in result.stderr
     lines = result.stderr.splitlines()
-    assert lines[0] == "winloaders:" and "DataLoader of Squares, 64 items" in lines[1] and "spawned worker" in lines[1]
-    assert "DataLoader of Stream: no workers" in result.stderr and "might read the whole" in result.stderr
+    assert lines[:2] == ["winloaders:", "  loader (DataLoader of Squares, 64 items)"]
+    assert lines[2].startswith("    The main process made all 16 batches.")  # while the workers were starting
+    assert re.search(r"64 items\), in all\n +Workers made \d+ %.*\n +It loads with \d spawned worker", result.stderr)
+    assert "(DataLoader of Stream)\n    The main process made" in result.stderr
+    assert "might read the whole" in result.stderr
 
 
 @pytest.mark.program
 def test_a_flag_keeps_zero(tmp_path):
     result = run_python(*RUN, "--keep-zero", SCRIPTS / "someone_elses.py", "once", cwd=tmp_path, check=False)
     assert report_of(result)["squares"] and not report_of(result)["workers"]
-    assert "Squares, 64 items: no workers" in result.stderr and "--keep-zero keeps it" in result.stderr
+    assert "Workers made" not in result.stderr and "--keep-zero keeps it" in result.stderr
 
 
 WHO_AM_I = """
@@ -93,7 +97,18 @@ def test_a_program_runs_as_under_python(command, tmp_path):
     for name, source in PROGRAMS.items():
         (tmp_path / "tools" / f"{name}.py").write_text(source, encoding="latin-1")
     stock, ours = (run_python(*start, *command.split(), cwd=tmp_path, check=False) for start in ((), RUN))
-    assert (ours.returncode, ours.stdout, ours.stderr) == (stock.returncode, stock.stdout, stock.stderr)
+    summary = "" if stock.returncode else NO_LOADER
+    assert (ours.returncode, ours.stdout, ours.stderr) == (stock.returncode, stock.stdout, stock.stderr + summary)
+
+
+@pytest.mark.core
+@pytest.mark.program
+@pytest.mark.parametrize("path", [os.path.join(".", "who.py"), "tools/../who.py", "tools//who.py"])
+def test_a_path_with_dots_gives_the_file_and_the_search_path_that_python_gives(path, tmp_path):
+    (tmp_path / "tools").mkdir()
+    for folder in tmp_path, tmp_path / "tools":
+        (folder / "who.py").write_text(WHO_AM_I)
+    assert run_python(*RUN, path, cwd=tmp_path).stdout == run_python(path, cwd=tmp_path).stdout
 
 
 @posix_only
@@ -142,7 +157,7 @@ def test_fastai_gets_its_part_when_the_program_imports_it(tmp_path):
     (tmp_path / "train.py").write_text(FASTAI_LATER)
     result = run_python(*RUN, "train.py", cwd=tmp_path)
     assert result.stdout.endswith("2016\n") and len(list(tmp_path.glob("maker *"))) > 1
-    assert re.search(r"TfmdDL of Datasets, 64 items: \d+ \w+ workers", result.stderr)
+    assert re.search(r"training \(TfmdDL of Datasets, 64 items, shuffled\)\n +Workers made", result.stderr)
     assert "Exception ignored" not in result.stderr
 
 
@@ -198,4 +213,48 @@ def test_the_summary_joins_loaders_that_are_alike_and_is_short(taken_over, capsy
         assert len(values(DataLoader(list(range(count)), 4))) == count
     taken_over()
     said = capsys.readouterr().err
-    assert "DataLoader of list, 64 items (3 loaders)" in said and said.endswith("And 8 more.\n")
+    assert said.count("(DataLoader of list, 64 items)") == 1 and said.endswith("And 8 more.\n")
+
+
+def test_the_summary_comes_after_a_first_epoch_and_again_only_with_news(taken_over, capsys):
+    data = Items(lambda index: index + 0 * data.shift, 400)
+    data.shift = 0
+    loader = started(DataLoader(data, 4))
+    next(iter(loader))  # a look at one batch is no epoch
+    assert capsys.readouterr().err == ""
+    values(loader)
+    said = capsys.readouterr().err
+    share = re.search(r"\n +Workers made (\d+) % of 101 batches\. The loop waited for data [\d.]+ s of [\d.]+ s", said)
+    assert 80 < int(share[1]) < 100 and "threads" in said and "Random" not in said
+    values(loader)
+    taken_over()
+    assert capsys.readouterr().err == ""
+    for _ in loader:
+        data.shift += 1
+    taken_over()
+    assert re.search(r"(?s)400 items\), in all\n +Workers made.*no workers.*keeps changing", capsys.readouterr().err)
+
+
+NAMED = """
+train_loader, valid_loader = (DataLoader(Items(lambda index: random.random()), 4) for _ in range(2))
+def run(loader):
+    for batch in loader:
+        pass
+run(train_loader), run(valid_loader)
+run(DataLoader(range(8), 4))
+run(DataLoader(range(8), 4))
+"""
+
+
+def test_the_summary_tells_loaders_apart_and_of_other_draws_once(taken_over, capsys):
+    exec(NAMED, {"__name__": "__main__", "DataLoader": DataLoader, "Items": Items, "random": random})
+    said = capsys.readouterr().err
+    places = [f"line 4 of run(), called from line {line}" for line in (7, 8)]
+    assert re.findall(r"(?m)^  (\S.*) \(DataLoader", said) == ["train_loader", "valid_loader", *places]
+    assert said.count("Random transforms draw other numbers") == 1
+
+
+def test_the_summary_doesnt_credit_workers_that_made_nothing(taken_over, capsys):
+    values(DataLoader(Items(abs, 8), 4))
+    said = capsys.readouterr().err
+    assert "The main process made all 2 batches." in said and "It loads with 2" not in said

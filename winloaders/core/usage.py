@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from .planning.plan import WorkerPlan, serial_plan
 
-# %% ../../nbs/api/core/usage.ipynb #c5d38d13
+# %% ../../nbs/api/core/usage.ipynb #6b39cec0
 BYPASSED = serial_plan("Its class has an iterator of its own, which bypasses winloaders. Any workers are its own.")
 
 
@@ -31,11 +31,13 @@ class Usage:
     in_loop: float = 0  # and those that the program spent on them
     drew: bool = False  # items that we seeded have drawn random numbers
     length: int | None = None  # of an epoch, in batches
+    _before_epoch: int = 0  # the batches of earlier ones
 
     def begin(self, loader: Any) -> None:
         "An epoch of `loader` has come to the engine."
         self._announce(loader)
         self.reached_engine = True
+        self._before_epoch = self.batches
         if self.plan is BYPASSED:
             self.plan = None
 
@@ -47,14 +49,14 @@ class Usage:
 
     def count(self, waited: float) -> None:
         "A batch is being handed out."
-        if self.batches == self.length:  # an iterator that never ends has begun its second round
+        if self.batches - self._before_epoch == self.length:  # an iterator that never ends has begun its second round
             self.end(finished=True)
         self.batches += 1
         self.waited += waited
 
     def end(self, finished: bool) -> None:
         "An epoch is over. A loop that counts its batches leaves it after the last, without asking for another."
-        if finished or (self.length and self.batches >= self.length):
+        if finished or (self.length and self.batches - self._before_epoch >= self.length):
             for listener in listeners:
                 listener.epoch_ended(self)
 

@@ -25,14 +25,18 @@ from ..core.stock_class import stock_class
 from ..core.system.machine import WORKER_VARIABLE
 from ..core.usage import BYPASSED, Usage, listeners
 
-# %% ../../nbs/api/run/summary.ipynb #768267f4
+# %% ../../nbs/api/run/summary.ipynb #9cd59341
 def _users_frames() -> list[FrameType]:
-    "Innermost first."
+    "Innermost first, up to the top level. Above that is whatever has started the program."
     frames = []
     frame: FrameType | None = sys._getframe()
     while frame:
+        name = frame.f_code.co_name
         if is_users_module(frame.f_globals.get("__name__")):
-            frames.append(frame)
+            if name == "<module>":
+                return [*frames, frame]
+            if not name.startswith("<"):  # a comprehension is part of its line
+                frames.append(frame)
         frame = frame.f_back
     return frames
 
@@ -75,7 +79,7 @@ def _name_of_process() -> str:
         return f", rank {os.environ['RANK']}"
     return f", {multiprocessing.current_process().name}" if multiprocessing.parent_process() else ""
 
-# %% ../../nbs/api/run/summary.ipynb #38f36d57
+# %% ../../nbs/api/run/summary.ipynb #c28ffafb
 @dataclass
 class _Group:
     "The loaders that have one name."
@@ -100,7 +104,9 @@ class _Group:
         if not (self.plan and self.printed):
             return bool(self.plan)
         strategy, workers, share = self.printed
-        return (strategy, workers) != (self.plan.strategy, self.plan.num_workers) or abs(share - self.share) >= 0.1
+        if (strategy, workers) != (self.plan.strategy, self.plan.num_workers):
+            return True
+        return abs(share - self.share) >= 0.1 or (self.share > 0 and not share)
 
     def paragraph(self) -> str:
         plan = self.plan

@@ -8,11 +8,11 @@ of its verdicts so far. They hold until the pipeline's code changes."""
 # %% auto #0
 __all__ = ['Part', 'Noise', 'Verdict', 'Accept', 'Recheck', 'FallBack', 'Findings']
 
-# %% ../../../nbs/api/core/check/verdicts.ipynb #bf2eec88
+# %% ../../../nbs/api/core/check/verdicts.ipynb #ceb9668d
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from ..planning.causes import Cause
+from ..planning.causes import SHARING, Cause
 
 # %% ../../../nbs/api/core/check/verdicts.ipynb #28cafc93
 Part = tuple[str, str]  # such as `('item', '[0]')` or `('write', 'dataset.count')`
@@ -47,7 +47,7 @@ class FallBack:
 
 Verdict = Accept | Recheck | FallBack
 
-# %% ../../../nbs/api/core/check/verdicts.ipynb #91d05541
+# %% ../../../nbs/api/core/check/verdicts.ipynb #3e2ccc61
 @dataclass(frozen=True)
 class Findings:
     """What is known of a pipeline: the sum of the verdicts on its workers so far.
@@ -72,6 +72,9 @@ class Findings:
 
     def after(self, strategy: str, verdict: Verdict) -> "Findings":
         "These findings, with `verdict` on workers of `strategy` added."
+        # Before threads are given up, they are tried with whole items locked, and with no stand-in.
+        if isinstance(verdict, FallBack) and self.brief_calls and verdict.cause.rules_out == SHARING:
+            verdict = verdict if verdict.cause.doubt else Recheck(thorough=True)
         if isinstance(verdict, FallBack):
             return replace(self, causes=tuple(dict.fromkeys([*self.causes, verdict.cause])))
         if isinstance(verdict, Accept):

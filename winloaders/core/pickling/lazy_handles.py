@@ -10,7 +10,7 @@ worker empties that attribute and makes the item again. That only counts if the 
 # %% auto #0
 __all__ = ['Result', 'Reopener']
 
-# %% ../../../nbs/api/core/pickling/lazy_handles.ipynb #1740a877
+# %% ../../../nbs/api/core/pickling/lazy_handles.ipynb #60260996
 import traceback
 import types
 from collections.abc import Callable, Iterable
@@ -20,12 +20,13 @@ from typing import Any, TypeVar
 
 from ..inspection.graph import ObjectGraph
 from ..inspection.objects import attributes_of
+from ..inspection.paths import Step, assignable_steps
 from ..inspection.user_code import is_users, names_in
 from .stand_ins import StandIn, Touched, number_of, touch, touched
 from ..writes.ownership import places_in
 from ..writes.places import ABSENT, Place, reopened
 
-# %% ../../../nbs/api/core/pickling/lazy_handles.ipynb #90183ede
+# %% ../../../nbs/api/core/pickling/lazy_handles.ipynb #ad844636
 Result = TypeVar("Result")
 
 
@@ -87,11 +88,20 @@ class Reopener:
                     self._replaced.append(number_of(stand_in))
 
     def _slot_of(self, stand_in: StandIn) -> tuple[Place, Any, Any] | None:
-        "The nearest place round `stand_in` that code assigns, the key there, and what it held at first."
-        for holder, _, part in reversed(self._graph.steps(stand_in)[1:]):
+        """The place round `stand_in` that code assigns, the key there, and what it held at first.
+
+        The user's own variable comes first. A client that an item has made is to be made again whole, and not left with
+        a hole deep inside it."""
+        steps = self._graph.steps(stand_in)
+        users = assignable_steps(steps)
+        return self._nearest_slot(users[-1:], dicts=False) or self._nearest_slot(steps[1:], dicts=True)
+
+    def _nearest_slot(self, steps: list[Step], dicts: bool) -> tuple[Place, Any, Any] | None:
+        for holder, _, part in reversed(steps):
             for place in places_in(holder, "", self._graph):
                 for key in (key for key, value in place.read().items() if value is part):
-                    if type(holder) is dict or isinstance(getattr(type(holder), str(key), None), cached_property):
+                    is_entry = dicts and type(holder) is dict
+                    if is_entry or isinstance(getattr(type(holder), str(key), None), cached_property):
                         return place, key, ABSENT
                     if type(key) is str and key in self._assigned:
                         at_first = type(holder) is types.FunctionType or key in _set_by_init(type(holder))

@@ -1,0 +1,169 @@
+"""A script with no guard that starts processes in many ways. Usage: own_processes.py START_METHOD
+
+It prints the same whether they are forked, or spawned under `winloaders run`.
+"""
+
+import concurrent.futures
+import enum
+import functools
+import multiprocessing
+import pickle
+import sqlite3
+import sys
+import threading
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import random
+from typing import NamedTuple
+
+multiprocessing.set_start_method(sys.argv[1])
+print("the top level", flush=True)
+Path("config.py").write_text("SIZE = 8\nclass Rates:\n    top = 1\ndef area(): return SIZE * SIZE * Rates.top\n")
+sys.path.insert(0, ".")
+config = __import__("config")
+config.SIZE = 5
+config.Rates.top = 2
+SCALE = 1
+STATE = {}
+counter = multiprocessing.Value("i", 0)
+lock = threading.Lock()
+settings = open("config.py")  # noqa: SIM115
+database = sqlite3.connect("rows.db")
+database.executescript("create table if not exists rows as select 7 as n")
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+class Point(NamedTuple):
+    x: int
+
+
+class Shape(ABC):
+    kinds = {}
+    made = 0
+
+    def __init_subclass__(cls):
+        Shape.kinds[cls.__name__] = cls
+
+    @abstractmethod
+    def area(self): ...
+
+
+@dataclass
+class Square(Shape):
+    side: int
+    notes: list = field(default_factory=list)
+
+    @property
+    def area(self):
+        return self.side**2 * SCALE
+
+
+class Refused(Exception):
+    pass
+
+
+class Scratch:
+    def __init__(self):
+        self.file = Path("scratch")
+        self.file.touch()
+
+    def __del__(self):
+        self.file.unlink()
+
+
+scratch = Scratch()
+
+
+@functools.cache
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+
+def set_up(shared):
+    global counter
+    counter = shared
+    STATE["offset"] = 100
+    count.step = 2
+
+
+def count(x):
+    with counter.get_lock():
+        counter.value += count.step
+    return x + STATE["offset"]
+
+
+def describe(square):
+    Shape.made += 1
+    copy = pickle.loads(pickle.dumps(square))
+    return isinstance(square, Square), copy.area, Square(2), Colour.RED, Point(1), sorted(Shape.kinds)
+
+
+def refuse(x):
+    raise Refused(x)
+
+
+def look_around():
+    with lock:
+        settings.seek(0)
+        line = settings.readline().strip()
+    return (
+        line,
+        config.area(),
+        fibonacci(30),
+        scratch.file.name,
+        Path(__file__).name,
+        concurrent.futures.FIRST_COMPLETED,
+    )
+
+
+def draw(answers):
+    answers.put(random())
+
+
+with multiprocessing.Pool(2, set_up, (counter,)) as pool:
+    print(pool.map(count, range(4), 1), counter.value)
+    SCALE = 9  # too late for this pool
+    result = pool.apply(describe, (Square(3),))
+    print(result, type(result[2]) is Square, result[3] is Colour.RED, Shape.made)
+    try:
+        pool.apply(refuse, (4,))
+    except Refused as error:
+        print("refused", error)
+    print(pool.apply(look_around))
+print(scratch.file.exists())
+
+with concurrent.futures.ProcessPoolExecutor(1) as executor:
+    print(executor.submit(describe, Square(3)).result()[1])
+
+answers = multiprocessing.Queue()
+drawers = [multiprocessing.Process(target=draw, args=(answers,)) for _ in range(2)]
+for process in drawers:
+    process.start()
+print("other draws", answers.get(timeout=120) != answers.get(timeout=120))
+for process in drawers:
+    process.join()
+
+rows = [1]
+table = {"rows": rows}
+tasks = multiprocessing.Queue()
+tasks.put(Square(4))  # before its reader has started
+
+
+class Stage(multiprocessing.Process):
+    def run(self):
+        rows.extend(database.execute("select n from rows").fetchone())
+        inner = multiprocessing.Process(target=lambda: answers.put((table, tasks.get(timeout=120).area)))
+        inner.start()
+        inner.join()
+
+
+stage = Stage()
+stage.start()
+print(answers.get(timeout=120), rows)
+stage.join()
+database.close()
+settings.close()
