@@ -1,14 +1,18 @@
-"""Objects that can't be pickled: threads take turns on the calls alone, and no process is kept for nothing."""
+"""Objects that can't be pickled: each spawned worker makes its own, or threads take turns on the calls alone."""
 
+import argparse
 import hashlib
+import http.server
+import importlib
 import operator
 import os
 import sys
+import threading
 import time
 import types
 
 import pytest
-from support import children, eventually, started, values
+from support import Items, children, eventually, started, values
 
 from winloaders import WinTorchDL, WorkerFallbackWarning, shutdown
 
@@ -152,6 +156,59 @@ def test_a_thread_that_an_item_starts_uses_the_object_under_the_items_lock(reade
             return pool.submit(operator.getitem, reader, index).result()
 
     assert two_epochs(Decoded(reader, use), most_at_once)[1] == 1
+
+
+class Fetcher:
+    """Makes its client at the first item. Deep inside that is something that can't be pickled, as in boto3's."""
+
+    def __init__(self, witness):
+        self.client, self.witness = None, witness
+
+    def __len__(self):
+        return COUNT
+
+    def __getitem__(self, index):
+        if self.client is None:
+            self.client = argparse.ArgumentParser()
+            self.client.set_defaults(context=hashlib.md5())
+        return self.witness(index + 0 * self.client.get_default("context").digest_size)
+
+
+def test_each_spawned_worker_makes_its_own_client(witness):
+    loader = started(WinTorchDL(Fetcher(witness), 4, strategy="spawn", num_workers=2))
+    for _ in range(3):
+        assert values(loader) == list(range(COUNT)) and witness.confirm("spawn")
+
+
+class Echo(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"  # so that a session keeps its connection
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("Content-Length", len(self.path))
+        self.end_headers()
+        self.wfile.write(self.path.encode())
+
+    def log_message(self, *arguments): ...
+
+
+@pytest.mark.slow
+def test_each_spawned_worker_has_its_own_session_of_a_module(witness, tmp_path, monkeypatch):
+    source = "import requests\nsession = requests.Session()\nsession.trust_env = False\n"
+    (tmp_path / "fetching.py").write_text(source + "def fetch(url): return int(session.get(url).text[1:])")
+    monkeypatch.syspath_prepend(tmp_path)
+    fetching = importlib.import_module("fetching")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server, fetching.session:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url, fetch = f"http://127.0.0.1:{server.server_port}", fetching.fetch
+        loader = started(WinTorchDL(Items(lambda n: witness(fetch(f"{url}/{n}"))), 4, strategy="spawn", num_workers=2))
+        try:
+            for _ in range(2):
+                assert values(loader) == list(range(COUNT)) and witness.confirm("spawn")
+        finally:
+            server.shutdown()
+            del sys.modules["fetching"]
 
 
 def hashed(hasher, index):

@@ -22,7 +22,7 @@ SPAWN = multiprocessing.get_context("spawn")
 AS_WITH_FORK = """the top level
 [100, 101, 102, 103] 8
 (True, 9, Square(side=2, notes=[]), <Colour.RED: 1>, Point(x=1), ['Square']) True True 0
-refused 4
+refused {'side': 4, 'notes': []}
 ('SIZE = 8', 50, 832040, 'scratch', 'own_processes.py', 'FIRST_COMPLETED')
 True
 81
@@ -90,6 +90,17 @@ def shift(x): return x + OFFSET
 with multiprocessing.get_context("spawn").Pool(1, set_up) as pool:
     print(pool.map(shift, [1]))
 """
+GUARDED_BY_A_LIBRARY = """
+import hashlib, multiprocessing
+from fastcore.script import call_parse
+print(__name__, flush=True)
+hasher = hashlib.md5()
+def name(): return hasher.name
+@call_parse
+def main():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.apply(name))
+"""
 CHANGES_ITS_CODE = """
 import multiprocessing
 def helper(): return 1
@@ -109,8 +120,9 @@ with multiprocessing.get_context("spawn").Pool(2) as pool:
         (STARTS_AT_IMPORT, ["-m", "train"], "imported\n[6]\n"),
         (STARTS_AT_IMPORT, ["imports.py"], "imported\n[6]\n"),
         (CHANGES_ITS_CODE, ["train.py"], "{1}\n{2}\n{10}\n"),
+        (GUARDED_BY_A_LIBRARY, ["train.py"], "__main__\n__mp_main__\nmd5\n"),
     ],
-    ids=["as a module", "while it is imported", "code and variables that come later"],
+    ids=["as a module", "while it is imported", "code and variables that come later", "call_parse"],
 )
 def test_other_shapes_of_program(source, command, printed, tmp_path):
     (tmp_path / "imports.py").write_text("import train")
@@ -262,6 +274,7 @@ def test_what_cant_be_sent_is_named_with_its_path(enabled):
         ("if __name__ == '__main__':\n    Thread(target=go).start()", [], True),
         ("go()\nif __name__ == '__main__':\n    report()", [1], False),
         ("log = getLogger(__name__)\nif log:\n    go()", [3], False),
+        ("if type(model).__name__ == 'Net':\n    go()", [2], False),
         ("Thread(target=go).start()", [], False),
     ],
 )

@@ -12,10 +12,10 @@ import sqlite3
 import sys
 import threading
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from random import random
-from typing import NamedTuple
+from typing import NamedTuple, NewType, TypeVar
 
 multiprocessing.set_start_method(sys.argv[1])
 print("the top level", flush=True)
@@ -31,6 +31,10 @@ lock = threading.Lock()
 settings = open("config.py")  # noqa: SIM115
 database = sqlite3.connect("rows.db")
 database.executescript("create table if not exists rows as select 7 as n")
+
+
+Length = NewType("Length", int)
+Anything = TypeVar("Anything")
 
 
 class Colour(enum.Enum):
@@ -54,7 +58,7 @@ class Shape(ABC):
 
 @dataclass
 class Square(Shape):
-    side: int
+    side: Length
     notes: list = field(default_factory=list)
 
     @property
@@ -102,8 +106,8 @@ def describe(square):
     return isinstance(square, Square), copy.area, Square(2), Colour.RED, Point(1), sorted(Shape.kinds)
 
 
-def refuse(x):
-    raise Refused(x)
+def refuse(x: Anything):
+    raise Refused(asdict(Square(x)))
 
 
 def look_around():

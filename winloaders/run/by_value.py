@@ -15,7 +15,7 @@ This module imports neither torch nor numpy until it meets something that needs 
 # %% auto #0
 __all__ = ['Call', 'ByValue']
 
-# %% ../../nbs/api/run/by_value.ipynb #17e5aaf9
+# %% ../../nbs/api/run/by_value.ipynb #32baf907
 import marshal
 import sys
 from collections.abc import Callable, Iterator, Set
@@ -24,7 +24,7 @@ from importlib import import_module
 from operator import itemgetter
 from pkgutil import resolve_name
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 
@@ -54,9 +54,8 @@ class _Depth:
 def _inherited(value: Any) -> Call:
     return Call(itemgetter(1), (_Depth(1), value, _Depth(-1)))
 
-# %% ../../nbs/api/run/by_value.ipynb #e2cadf71
+# %% ../../nbs/api/run/by_value.ipynb #a1a42213
 _SCRIPT = ("__main__", "__mp_main__")
-_GLOBAL_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
 
 
 def _can_be_imported(module: Any) -> bool:
@@ -90,6 +89,18 @@ def _submodules(values: list[Any], code: CodeType) -> Iterator[ModuleType]:
             yield from _submodules(found, code)
 
 
+def _singletons_of(kind: type) -> dict[int, str]:
+    """By `id`, the names of the instances of a library's class that its own module holds.
+
+    A copy of one wouldn't do. `dataclasses.MISSING` is compared by identity, and after `from random import choice`
+    every process would draw the same numbers."""
+    module = kind.__module__
+    if module == "builtins" or is_users_module(module):
+        return {}
+    variables = list(module_variables(sys.modules.get(module)).items())
+    return {id(value): f"{module}:{name}" for name, value in variables if type(value) is kind}
+
+
 def _reduce_cell(cell: CellType) -> tuple[Any, ...]:
     try:
         return rebuilding.new_cell, (), _inherited((cell.cell_contents,)), None, None, rebuilding.fill_cell
@@ -104,7 +115,7 @@ def _other_recipe(kind: type) -> Callable[[Any], Any] | None:
     known = {**cloudpickle.Pickler.dispatch_table, **LOCK_REDUCERS, **handle_reducers()}
     return next((known[base] for base in kind.__mro__ if base in known), None)
 
-# %% ../../nbs/api/run/by_value.ipynb #7ce5d10a
+# %% ../../nbs/api/run/by_value.ipynb #bcacc6de
 class ByValue:
     """The `reducer_override` for one message of `pickler`.
 
@@ -120,6 +131,7 @@ class ByValue:
         self._with_data = with_data
         self._theirs = theirs
         self._depth = 0
+        self._singletons: dict[type, dict[int, str]] = {}
         self._shared: set[int] = set()  # the addresses of the tensors that are in shared memory
         self.assigned: set[str] = set()
         self.last: object = None
@@ -195,10 +207,11 @@ class ByValue:
         return attributes, variables, list(_submodules(list(variables.values()), function.__code__))
 
     def _reduce_inherited(self, part: Any) -> Any:
-        for module, name in _GLOBAL_GENERATORS:  # after `from random import choice`, each process draws for itself
-            if part is module_variables(sys.modules.get(module)).get(name, self):
-                return resolve_name, (f"{module}:{name}",)
         kind = type(part)
+        if kind not in self._singletons:
+            self._singletons[kind] = _singletons_of(kind)
+        if id(part) in self._singletons[kind]:
+            return resolve_name, (self._singletons[kind][id(part)],)
         torch = sys.modules.get("torch")
         if torch and issubclass(kind, torch.Tensor):
             if part.is_cpu and part.layout == torch.strided and part.is_shared():  # as the program has asked
@@ -220,12 +233,15 @@ class ByValue:
         kind = type(part)
         if kind in self._own_reducers or kind in self._own_savers:
             return NotImplemented
-        if kind is TypeVar:  # which would go by its name
-            return cloudpickle.Pickler.dispatch_table[TypeVar](part)
         try:
-            return part.__reduce_ex__(4)
+            recipe = part.__reduce_ex__(4)
         except TypeError:
             reduce = _other_recipe(kind)
             if reduce is None:
                 raise
             return reduce(part)
+        # A `TypeVar` or a `NewType` goes by its name, which the other side may lack.
+        if isinstance(recipe, str) and getattr(part, "__module__", "") in _SCRIPT and not script_here().defines(recipe):
+            reduce = _other_recipe(kind)
+            return reduce(part) if reduce else (object.__new__, (kind,), vars(part))
+        return recipe

@@ -113,9 +113,9 @@ def _dump(library: Any, original: Callable[[Any, Any], None], pickler: Any, mess
     if starts and isinstance(message, library.process.BaseProcess):
         _assigned[message] = by_value.assigned
 
-# %% ../../nbs/api/run/own_processes.ipynb #811b6838
+# %% ../../nbs/api/run/own_processes.ipynb #241f8f61
 def _patch(patches: Patches, in_child: Call, library: ModuleType) -> None:
-    if patches.undone:
+    if patches.undone or getattr(sys, "frozen", False):  # a frozen program's children are the program itself
         return
     spawn = import_module(f"{library.__name__}.spawn")
     pickler_class = spawn.reduction.ForkingPickler
@@ -126,8 +126,6 @@ def _patch(patches: Patches, in_child: Call, library: ModuleType) -> None:
 
 def mend_spawn(patches: Patches, in_child: Call) -> None:
     "Add the two patches to `patches`, as each library is imported. A spawned process first makes the call `in_child`."
-    if getattr(sys, "frozen", False):  # a frozen program's children are the program itself, with all its code
-        return
     for library in "multiprocessing", "multiprocess":
         register_post_import_hook(partial(_patch, patches, in_child), library)
 
@@ -141,7 +139,7 @@ def spawn_mended() -> Iterator[None]:
     "Mend spawn for the processes that start inside the block, if no switch does so already."
     patches = Patches()
     if not (Switch.current or was_spawned()):
-        mend_spawn(patches, Call(_mend_for_good))
+        _patch(patches, Call(_mend_for_good), import_module("multiprocessing"))
     try:
         yield
     finally:

@@ -10,7 +10,7 @@ for it. From anywhere else, each child would start children. Then the script isn
 # %% auto #0
 __all__ = ['scripts', 'Script', 'read_script', 'main_script']
 
-# %% ../../nbs/api/run/script.ipynb #002e0508
+# %% ../../nbs/api/run/script.ipynb #288d4b5c
 import ast
 import os
 import sys
@@ -18,7 +18,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from weakref import WeakKeyDictionary
 
 # %% ../../nbs/api/run/script.ipynb #0e08238c
@@ -39,20 +39,27 @@ class Script:
         "Does a child's own top level give the variable `name` the value that it has here?"
         return self.runs_again and name not in self.set_in_guard
 
-# %% ../../nbs/api/run/script.ipynb #5cd75984
-_ASKS_WHO_RUNS = {"__name__", "current_process", "parent_process"}
+# %% ../../nbs/api/run/script.ipynb #f7bc084b
+_ASKS_WHO_RUNS = {"__main__", "__mp_main__", "current_process", "parent_process"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _INNER_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+def _words_in(test: ast.expr) -> set[object]:
+    "Its names, attributes and constants."
+    return {getattr(node, field, None) for node in ast.walk(test) for field in ("id", "attr", "value")}
+
+
+def _any_within(lines: list[int], statements: Iterable[ast.stmt]) -> bool:
+    return any(part.lineno <= line <= (part.end_lineno or 0) for part in statements for line in lines)
 
 
 def _guarded_statements(tree: ast.AST) -> Iterator[ast.stmt]:
     "The statements that only the main process runs."
     for node in ast.walk(tree):
-        if isinstance(node, ast.If):
-            words = {getattr(part, "id", None) or getattr(part, "attr", None) for part in ast.walk(node.test)}
-            if words & _ASKS_WHO_RUNS:
-                is_negated = isinstance(node.test, ast.Compare) and isinstance(node.test.ops[0], ast.NotEq)
-                yield from node.orelse if is_negated else node.body
+        if isinstance(node, ast.If) and _words_in(node.test) & _ASKS_WHO_RUNS:
+            is_negated = isinstance(node.test, ast.Compare) and isinstance(node.test.ops[0], ast.NotEq)
+            yield from node.orelse if is_negated else node.body
 
 
 def _assigned(nodes: Iterable[ast.AST], without: Iterable[ast.AST] = ()) -> set[str]:
@@ -75,28 +82,29 @@ def _assigned(nodes: Iterable[ast.AST], without: Iterable[ast.AST] = ()) -> set[
     return names
 
 
-def read_script(source: str | bytes, running_lines: list[int]) -> Script:
+def read_script(source: str | bytes, running_lines: list[int], guarded_elsewhere: bool = False) -> Script:
     "The `Script` for `source`, whose main thread is at `running_lines`. There are none if it has come to its end."
     tree = ast.parse(source)
     guarded = list(_guarded_statements(tree))
-    inside = [part for part in guarded for line in running_lines if part.lineno <= line <= (part.end_lineno or 0)]
-    if not (inside if running_lines else guarded):
+    is_guarded = _any_within(running_lines, guarded) if running_lines else bool(guarded)
+    if not (is_guarded or guarded_elsewhere):
         return Script(lacks_guard=True)
     by_functions = {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
     in_guard = _assigned(guarded) | by_functions
     only_in_guard = in_guard - _assigned([tree], without=guarded)
     return Script(runs_again=True, only_in_guard=frozenset(only_in_guard), set_in_guard=frozenset(in_guard))
 
-# %% ../../nbs/api/run/script.ipynb #65367521
-def _running_lines(main: ModuleType) -> list[int]:
-    "The lines of `main` that the main thread is in: at its top level, and in the functions that this has called."
+# %% ../../nbs/api/run/script.ipynb #804d16ad
+def _running_frames(main: ModuleType) -> list[FrameType]:
+    "The main thread's frames, from the innermost to the top level of `main`. There are none if that has ended."
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    lines = []
+    frames = []
     while frame:
-        if frame.f_globals is vars(main):
-            lines.append(frame.f_lineno)
+        frames.append(frame)
         frame = frame.f_back
-    return lines
+    while frames and frames[-1].f_globals is not vars(main):
+        frames.pop()
+    return frames
 
 
 def _examine(main: ModuleType) -> Script:
@@ -105,8 +113,12 @@ def _examine(main: ModuleType) -> Script:
     # Python doesn't run a notebook again, nor a package's `__main__`, nor IPython's launcher.
     if not file or name.rpartition(".")[2] == "__main__" or Path(file).stem == "ipython":
         return Script()
+    frames = _running_frames(main)
+    lines = [frame.f_lineno for frame in frames if frame.f_globals is vars(main)]
+    # fastcore's `@call_parse` holds the guard for the script.
+    guarded_elsewhere = any(frame.f_globals.get("__name__") == "fastcore.script" for frame in frames)
     try:
-        return read_script(Path(file).read_bytes(), _running_lines(main))
+        return read_script(Path(file).read_bytes(), lines, guarded_elsewhere)
     except (OSError, SyntaxError, ValueError):  # it is compiled or in an archive, or it came from standard input
         can_be_run = bool(name) or os.path.exists(file)
         return Script(runs_again=can_be_run, lacks_guard=not can_be_run)

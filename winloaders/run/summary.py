@@ -25,10 +25,10 @@ from ..core.stock_class import stock_class
 from ..core.system.machine import WORKER_VARIABLE
 from ..core.usage import BYPASSED, Usage, listeners
 
-# %% ../../nbs/api/run/summary.ipynb #9cd59341
+# %% ../../nbs/api/run/summary.ipynb #97ee10d3
 def _users_frames() -> list[FrameType]:
     "Innermost first, up to the top level. Above that is whatever has started the program."
-    frames = []
+    frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe()
     while frame:
         name = frame.f_code.co_name

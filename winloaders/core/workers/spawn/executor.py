@@ -188,7 +188,7 @@ def drop_kept() -> None:
         memory.lists = None
         memory.blocks = []
 
-# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #373565e7
+# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #1ca16ec7
 class Spawned(Executor):
     """A pickled job, for the kept workers.
 
@@ -210,7 +210,7 @@ class Spawned(Executor):
         if unsent:
             self.has_stand_ins = True
             name = graph.name(unsent[0].within)
-            self.note = f"{name} can't be sent, so processes only serve while no item uses it."
+            self.note = f"{name} can't be sent, so processes only serve while items don't use it, or make their own."
 
     def note_use(self, stand_in: int, loading: bool = False) -> None:
         self._pickled.learn(stand_in, loading)
