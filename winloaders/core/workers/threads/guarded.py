@@ -31,7 +31,7 @@ from ...inspection.objects import is_atom
 from ...inspection.user_code import cached_by_type
 from .lock import sharing_lock
 
-# %% ../../../../nbs/api/core/workers/threads/guarded.ipynb #def0aa48
+# %% ../../../../nbs/api/core/workers/threads/guarded.ipynb #a24a5965
 def _is_data(value: Any) -> bool:
     "Is `value` a result in itself, with no tie to the object that gave it?"
     kind = type(value)
@@ -51,12 +51,15 @@ class CallGuard:
     def __init__(self, brief: Set[str]) -> None:
         self._brief = brief
         self._thread = threading.get_ident()
+        self._in_block = False
         self._keeps_lock = False
         self._misuse: Exception | None = None
 
-    def __enter__(self) -> None: ...
+    def __enter__(self) -> None:
+        self._in_block = True
 
     def __exit__(self, *error: object) -> None:
+        self._in_block = False
         if self._keeps_lock:
             self._keeps_lock = False
             sharing_lock.__exit__()
@@ -67,11 +70,16 @@ class CallGuard:
 
     def use(self, name: str, operation: Callable[[], Any]) -> Any:
         "Run `operation`, which is the call or the attribute `name`."
+        if threading.current_thread() is threading.main_thread() and threading.get_ident() != self._thread:
+            return sharing_lock.run(operation)  # a batch has brought the stand-in to the loop
         if threading.get_ident() != self._thread:
             self._misuse = RuntimeError(f"{name} was used on a thread that the item started.")
             raise self._misuse
         if self._keeps_lock:
             return operation()
+        if not self._in_block:  # so nothing would give the lock back
+            with sharing_lock:
+                return operation()
         sharing_lock.__enter__()
         self._keeps_lock = True
         result = operation()
@@ -132,7 +140,7 @@ def guarded(target: Any, guard: CallGuard) -> Any:
     object.__setattr__(made, "guard", guard)
     return made
 
-# %% ../../../../nbs/api/core/workers/threads/guarded.ipynb #a4e8bbbb
+# %% ../../../../nbs/api/core/workers/threads/guarded.ipynb #8692b60b
 class Rehearsal(CallGuard):
     """A guard that plays the other thread too.
 
@@ -148,7 +156,8 @@ class Rehearsal(CallGuard):
         self._has_other = False
 
     def use(self, name: str, operation: Callable[[], Any]) -> Any:
-        self._recorded.append(operation)
+        if self._in_block:
+            self._recorded.append(operation)
         return super().use(name, operation)
 
     def _gives_back_after(self, name: str, result: Any) -> bool:
