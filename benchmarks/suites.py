@@ -179,7 +179,8 @@ def records(given: Namespace, source: workloads.Source) -> Tables:
 
     for count in dict.fromkeys([source.count(200_000, least=1000), source.count(1_000_000, least=1000)]):
         for kind, make in workloads.RECORDS.items():
-            winloaders.shutdown()
+            if count > 1000:  # or the workers would drop the last records on this one's time
+                winloaders.shutdown()
             items = list(map(make, range(count)))
             dataset = workloads.Computed(partial(workloads.record_size, items), count)
             trials = {"pickle.dumps": partial(cpu, partial(pickle.dumps, items))}

@@ -67,6 +67,8 @@ def large_photos(source: Source) -> DataLoaders:
     tiles, draws, files = source.files(400), random.Random(0), []
     for number in range(source.count(24, least=2)):
         files.append(source.scratch / "large" / f"class {number % 2}" / f"{number}.jpg")
+        if files[-1].exists():  # from an earlier suite
+            continue
         files[-1].parent.mkdir(parents=True, exist_ok=True)
         grid = Image.new("RGB", (4000, 3000))
         for corner in product(range(0, 4000, 500), range(0, 3000, 375)):

@@ -94,16 +94,17 @@ def draw_program(seed):
 
 
 @pytest.mark.program
-@pytest.mark.timeout(300 + 10 * DRAWS)
-@pytest.mark.parametrize("strategy", PROCESSES)
-def test_random_programs_that_share_state(strategy, tmp_path):
+@pytest.mark.timeout(300 + 15 * DRAWS)
+def test_random_programs_that_share_state(tmp_path):
     programs = list(map(draw_program, range(DRAWS)))
     (script := tmp_path / "train.py").write_text(f"for text in {programs!r}: exec(text, {{'__name__': '__main__'}})")
-    environment, limit = {**os.environ, "WINLOADERS_STRATEGY": strategy}, 100 + 5 * DRAWS
+    limit = 100 + 5 * DRAWS
     stock = run_python(script, timeout=limit)
-    ours = run_python("-m", "winloaders", "run", script, env=environment, timeout=limit)
-    assert ours.stdout.splitlines() == stock.stdout.splitlines() and len(stock.stdout.splitlines()) == DRAWS
-    assert "Warning" not in ours.stderr
+    for strategy in PROCESSES:
+        environment = {**os.environ, "WINLOADERS_STRATEGY": strategy}
+        ours = run_python("-m", "winloaders", "run", script, env=environment, timeout=limit)
+        assert ours.stdout.splitlines() == stock.stdout.splitlines() and len(stock.stdout.splitlines()) == DRAWS
+        assert "Warning" not in ours.stderr
 
 
 @pytest.mark.slow
