@@ -120,8 +120,10 @@
 - `winloaders.resume.streams`: A stream's state after each batch, without copying a large one each time
 - `winloaders.resume.torch_order`: Resume a torch loader: draw its order again, and pass over the batches that were handed out
 - `winloaders.resume.trial`: Fixed items through the pipeline, the model and the loss, under a fixed seed
+- `winloaders.run.at_start`: Send a script's locks and queues, and what its guard has set, as a process starts
 - `winloaders.run.by_value`: Pickle what a spawned process can't find by name
 - `winloaders.run.enable`: `winloaders.enable()` for code that you don't want to change
+- `winloaders.run.library_state`: Carry the seeds and the logging set-up to a spawned process
 - `winloaders.run.module_settings`: Carry a changed variable of the user's modules to a spawned process
 - `winloaders.run.own_processes`: Mend spawn in `multiprocessing`, for every process that the program starts
 - `winloaders.run.patch_torch`: What the patched methods of torch's `DataLoader` do

@@ -25,7 +25,10 @@ AS_WITH_FORK = """the top level
 refused {'side': 4, 'notes': []}
 ('SIZE = 8', 50, 832040, 'scratch', 'own_processes.py', 'FIRST_COMPLETED')
 True
-81
+log: it is md5
+81 2
+log: it is md5
+559 2
 other draws True
 ({'rows': [1, 7]}, 144) [1]
 """
@@ -52,7 +55,7 @@ def test_a_script_without_a_guard_prints_what_it_does_with_fork(start, method, t
 
 
 GUARDED = """
-import hashlib, multiprocessing, sys
+import argparse, hashlib, multiprocessing, sys
 print("top level", __name__, flush=True)
 hasher = hashlib.md5()
 SCALE = OFFSET = 1
@@ -61,14 +64,18 @@ def set_up():
     OFFSET = 50
 def own(x):
     return x * SCALE + OFFSET, hasher.name, "torch" in sys.modules, "numpy" in sys.modules
+def from_the_guard():
+    answers.put(args.size)
 if __name__ == "__main__":
     SCALE = 3
+    args, answers = argparse.Namespace(size=8), multiprocessing.get_context("spawn").SimpleQueue()
     with multiprocessing.get_context("spawn").Pool(1, set_up) as pool:
         print(pool.map(own, [2]), flush=True)
         if "more" in sys.argv:
             class Box:
                 def __init__(self, value): self.value = value
             print(pool.apply(lambda: Box((SCALE, OFFSET, hasher.name))).value)
+            print(pool.apply(from_the_guard) or answers.get())
 """
 
 
@@ -77,7 +84,7 @@ if __name__ == "__main__":
 def test_a_guarded_script_is_left_as_it_is_and_may_use_lambdas_too(tmp_path):
     stock = run(tmp_path, GUARDED, "train.py").stdout
     assert stock.count("top level") == 2 and "(52, 'md5', False, False)" in stock
-    assert run(tmp_path, GUARDED, *RUN, "train.py", "more").stdout == stock + "(3, 50, 'md5')\n"
+    assert run(tmp_path, GUARDED, *RUN, "train.py", "more").stdout == stock + "(3, 50, 'md5')\n8\n"
 
 
 STARTS_AT_IMPORT = """
@@ -101,6 +108,21 @@ def main():
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         print(pool.apply(name))
 """
+CANT_BE_BUILT = """
+import multiprocessing
+class Base:
+    def __init_subclass__(cls, size): ...
+class Sized(Base, size=3): ...
+class Picky(Exception):
+    def __init__(self, what, why): super().__init__(what)
+def fail(): raise Picky(1, 2)
+with multiprocessing.get_context("spawn").Pool(1) as pool:
+    for task in Sized, fail, int:
+        try:
+            print(pool.apply_async(task).get(100))
+        except TypeError as error:
+            print(str(error).split()[-1])
+"""
 CHANGES_ITS_CODE = """
 import multiprocessing
 def helper(): return 1
@@ -120,9 +142,10 @@ with multiprocessing.get_context("spawn").Pool(2) as pool:
         (STARTS_AT_IMPORT, ["-m", "train"], "imported\n[6]\n"),
         (STARTS_AT_IMPORT, ["imports.py"], "imported\n[6]\n"),
         (CHANGES_ITS_CODE, ["train.py"], "{1}\n{2}\n{10}\n"),
+        (CANT_BE_BUILT, ["train.py"], "'size'\n'why'\n0\n"),
         (GUARDED_BY_A_LIBRARY, ["train.py"], "__main__\n__mp_main__\nmd5\n"),
     ],
-    ids=["as a module", "while it is imported", "code and variables that come later", "call_parse"],
+    ids=["as a module", "while it is imported", "code and variables that come later", "no hang", "call_parse"],
 )
 def test_other_shapes_of_program(source, command, printed, tmp_path):
     (tmp_path / "imports.py").write_text("import train")

@@ -6,6 +6,8 @@ It prints the same whether they are forked, or spawned under `winloaders run`.
 import concurrent.futures
 import enum
 import functools
+import hashlib
+import logging
 import multiprocessing
 import pickle
 import sqlite3
@@ -17,6 +19,8 @@ from pathlib import Path
 from random import random
 from typing import NamedTuple, NewType, TypeVar
 
+import numpy
+
 multiprocessing.set_start_method(sys.argv[1])
 print("the top level", flush=True)
 Path("config.py").write_text("SIZE = 8\nclass Rates:\n    top = 1\ndef area(): return SIZE * SIZE * Rates.top\n")
@@ -27,6 +31,10 @@ config.Rates.top = 2
 SCALE = 1
 STATE = {}
 counter = multiprocessing.Value("i", 0)
+hits = multiprocessing.Value("i", 0)
+client = None
+logging.basicConfig(level="INFO", stream=sys.stdout, format="log: %(message)s")
+numpy.random.seed(0)
 lock = threading.Lock()
 settings = open("config.py")  # noqa: SIM115
 database = sqlite3.connect("rows.db")
@@ -64,6 +72,16 @@ class Square(Shape):
     @property
     def area(self):
         return self.side**2 * SCALE
+
+
+class Slim:
+    __slots__ = ("width", "__hidden")
+
+    def __init__(self, width):
+        self.width = self.__hidden = width
+
+    def wider(self):
+        return Slim(self.__hidden + 1)
 
 
 class Refused(Exception):
@@ -124,6 +142,17 @@ def look_around():
     )
 
 
+def client_name():
+    global client
+    if client is None:
+        client = hashlib.md5()
+    with hits.get_lock():
+        hits.value += 1
+    logging.info("it is %s", client.name)
+    sys.stdout.flush()
+    return numpy.random.randint(1000)
+
+
 def draw(answers):
     answers.put(random())
 
@@ -140,8 +169,10 @@ with multiprocessing.Pool(2, set_up, (counter,)) as pool:
     print(pool.apply(look_around))
 print(scratch.file.exists())
 
+client_name()
 with concurrent.futures.ProcessPoolExecutor(1) as executor:
-    print(executor.submit(describe, Square(3)).result()[1])
+    print(executor.submit(describe, Square(3)).result()[1], executor.submit(Slim(1).wider).result().width, flush=True)
+    print(executor.submit(client_name).result(), hits.value)
 
 answers = multiprocessing.Queue()
 drawers = [multiprocessing.Process(target=draw, args=(answers,)) for _ in range(2)]

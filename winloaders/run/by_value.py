@@ -15,11 +15,12 @@ This module imports neither torch nor numpy until it meets something that needs 
 # %% auto #0
 __all__ = ['Call', 'ByValue']
 
-# %% ../../nbs/api/run/by_value.ipynb #32baf907
+# %% ../../nbs/api/run/by_value.ipynb #30433637
 import marshal
 import sys
 from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
+from enum import Enum
 from importlib import import_module
 from operator import itemgetter
 from pkgutil import resolve_name
@@ -54,7 +55,7 @@ class _Depth:
 def _inherited(value: Any) -> Call:
     return Call(itemgetter(1), (_Depth(1), value, _Depth(-1)))
 
-# %% ../../nbs/api/run/by_value.ipynb #a1a42213
+# %% ../../nbs/api/run/by_value.ipynb #ef11ca4a
 _SCRIPT = ("__main__", "__mp_main__")
 
 
@@ -101,6 +102,14 @@ def _singletons_of(kind: type) -> dict[int, str]:
     return {id(value): f"{module}:{name}" for name, value in variables if type(value) is kind}
 
 
+def _can_be_pickled(value: object) -> bool:
+    try:
+        cloudpickle.dumps(value, protocol=5, buffer_callback=lambda buffer: False)
+    except Exception:
+        return False
+    return True
+
+
 def _reduce_cell(cell: CellType) -> tuple[Any, ...]:
     try:
         return rebuilding.new_cell, (), _inherited((cell.cell_contents,)), None, None, rebuilding.fill_cell
@@ -115,7 +124,7 @@ def _other_recipe(kind: type) -> Callable[[Any], Any] | None:
     known = {**cloudpickle.Pickler.dispatch_table, **LOCK_REDUCERS, **handle_reducers()}
     return next((known[base] for base in kind.__mro__ if base in known), None)
 
-# %% ../../nbs/api/run/by_value.ipynb #bcacc6de
+# %% ../../nbs/api/run/by_value.ipynb #eef75a03
 class ByValue:
     """The `reducer_override` for one message of `pickler`.
 
@@ -171,6 +180,9 @@ class ByValue:
             return rebuilding.find_or_build, arguments, state, None, None, rebuilding.fill_function
         if isinstance(code, type):
             build, parts, contents, _, _, fill = cloudpickle.cloudpickle._dynamic_class_reduce(code)
+            if "__slots__" in vars(code) and not issubclass(code, Enum | tuple):
+                # cloudpickle would give the copy's instances a `__dict__`, which the original's can't take back.
+                parts[3]["__slots__"] = vars(code)["__slots__"]
             state = _inherited((fill, contents))
             return rebuilding.find_or_build, (key, name, build, *parts), state, None, None, rebuilding.fill_class
         return rebuilding.find_or_build, (key, name, rebuilding.new_cached, code.__wrapped__, code.cache_parameters())
@@ -201,6 +213,10 @@ class ByValue:
         elif _can_be_imported(namespace.get("__name__")):
             read = []
         variables = {name: namespace[name] for name in read}
+        # After `if client is None: client = ...` has run here, each process is to make its own in the same way.
+        for name in variables.keys() & names_in(function.__code__, "STORE_GLOBAL"):
+            if self._with_data and not _can_be_pickled(variables[name]):
+                variables[name] = None
         if not self._with_data:
             code = (*KEYED, ModuleType)
             variables = {name: value for name, value in variables.items() if issubclass(type(value), code)}

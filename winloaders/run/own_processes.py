@@ -15,27 +15,32 @@ it pickles [code by its name](by_value.html). Two patches mend both:
 # %% auto #0
 __all__ = ['mend_spawn', 'spawn_mended']
 
-# %% ../../nbs/api/run/own_processes.ipynb #1d7c4eb0
+# %% ../../nbs/api/run/own_processes.ipynb #7bb23a66
+import pickletools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
+from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 from wrapt import register_post_import_hook
 
 from ..core.inspection.modules import UsersModules
 from . import rebuilding
+from .at_start import globals_at_start
 from .by_value import ByValue, Call
-from .module_settings import capture_settings
+from .library_state import library_state
+from .module_settings import module_settings
 from .patching import Patches, Switch
 from .rebuilding import Inheritance, script_here, script_namespace, was_spawned
 
-# %% ../../nbs/api/run/own_processes.ipynb #4891a64e
+# %% ../../nbs/api/run/own_processes.ipynb #1d26576b
 def _constants(variables: dict[str, Any]) -> dict[str, Any]:
     "The numbers and short texts among the script's `variables`."
     found = {}
@@ -54,7 +59,7 @@ def _preparation_data(spawn: ModuleType, original: Callable[[str], Any], in_chil
         data.pop("init_main_from_name", None)
         data.pop("init_main_from_path", None)
     constants = {} if script.runs_again else _constants(variables)
-    inheritance = Inheritance(script, frozenset(variables), constants, capture_settings())
+    inheritance = Inheritance(script, frozenset(variables), constants, [*library_state(), *module_settings()])
     # The child makes these calls as it unpickles the data. It can only import us once it has the path.
     path = [*data["sys_path"], str(Path(rebuilding.__file__).parents[2])]
     data["winloaders"] = (
@@ -70,8 +75,9 @@ def _set_child_up(inheritance: Inheritance, sources: dict[str, str]) -> None:
     sys.meta_path.append(UsersModules)  # last, for a module that the program loaded from a path
     rebuilding.inherit(inheritance)
 
-# %% ../../nbs/api/run/own_processes.ipynb #1731b8f0
-_assigned: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()  # by child, the globals that it sets for itself
+# %% ../../nbs/api/run/own_processes.ipynb #40b69510
+# By child, the globals that no task need bring it. A shared one is kept here, or it might be gone before it is opened.
+_has_already: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
 def _running_children(library: Any) -> dict[Any, str]:
@@ -97,11 +103,16 @@ def _dump(library: Any, original: Callable[[Any, Any], None], pickler: Any, mess
     children = _running_children(library)
     if not (starts or _may_go_to_spawned(library, children)):
         return original(pickler, message)
-    theirs = set() if starts else {name for child in children for name in _assigned.get(child, ())}
+    theirs = set() if starts else {name for child in children for name in _has_already.get(child, ())}
     with_data = starts or bool(children) or not was_spawned()
     by_value = pickler.reducer_override = ByValue(pickler, starts, with_data, theirs)
+    is_process = starts and isinstance(message, library.process.BaseProcess)
+    shared, pickled = globals_at_start(library.__name__) if is_process else ({}, {})
     try:
-        original(pickler, message)
+        if shared or pickled:  # in one pickle with the process, which may hold the same queue
+            original(pickler, Call(itemgetter(1), (Call(rebuilding.take_at_start, shared, pickled), message)))
+        else:
+            original(pickler, message)
     except Exception as error:
         with suppress(Exception):  # the error itself matters more
             from winloaders.run.unsendable import name_the_part
@@ -110,10 +121,28 @@ def _dump(library: Any, original: Callable[[Any, Any], None], pickler: Any, mess
         raise
     finally:
         del pickler.reducer_override
-    if starts and isinstance(message, library.process.BaseProcess):
-        _assigned[message] = by_value.assigned
+    if is_process:
+        _has_already[message] = dict.fromkeys(by_value.assigned) | shared
 
-# %% ../../nbs/api/run/own_processes.ipynb #241f8f61
+# %% ../../nbs/api/run/own_processes.ipynb #78c6a32a
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+def _loads(original: Callable[..., Any], data: Any, /, **options: Any) -> Any:
+    try:
+        return original(data, **options)
+    except Exception as error:
+        reader = sys._getframe(1).f_back  # beyond the queue's or the connection's own method
+        if not (reader and reader.f_globals.get("__name__") in ("multiprocessing.pool", "multiprocess.pool")):
+            raise
+        numbers = (value for code, value, _ in pickletools.genops(bytes(data)) if code.name.startswith("BININT"))
+        job, part = islice(numbers, 2)
+        if reader.f_code.co_name == "worker":
+            return job, part, _raise, (error,), {}
+        return job, part, (False, error)
+
+# %% ../../nbs/api/run/own_processes.ipynb #45178fbd
 def _patch(patches: Patches, in_child: Call, library: ModuleType) -> None:
     if patches.undone or getattr(sys, "frozen", False):  # a frozen program's children are the program itself
         return
@@ -121,11 +150,12 @@ def _patch(patches: Patches, in_child: Call, library: ModuleType) -> None:
     pickler_class = spawn.reduction.ForkingPickler
     original = pickler_class.dump
     patches.set(pickler_class, "dump", lambda pickler, obj: _dump(library, original, pickler, obj))
+    patches.set(pickler_class, "loads", staticmethod(partial(_loads, pickler_class.loads)))
     patches.set(spawn, "get_preparation_data", partial(_preparation_data, spawn, spawn.get_preparation_data, in_child))
 
 
 def mend_spawn(patches: Patches, in_child: Call) -> None:
-    "Add the two patches to `patches`, as each library is imported. A spawned process first makes the call `in_child`."
+    "Add the patches to `patches`, as each library is imported. A spawned process first makes the call `in_child`."
     for library in "multiprocessing", "multiprocess":
         register_post_import_hook(partial(_patch, patches, in_child), library)
 

@@ -11,16 +11,18 @@ The pickles of [by_value](by_value.html) call these functions. They make a spawn
 
 # %% auto #0
 __all__ = ['KEYED', 'Inheritance', 'was_spawned', 'inherit', 'script_here', 'script_namespace', 'module_namespace',
-           'key_of_namespace', 'other_namespace', 'key_of', 'find_or_build', 'new_function', 'new_cached', 'new_cell',
-           'fill_cell', 'fill_function', 'fill_class']
+           'key_of_namespace', 'other_namespace', 'take_at_start', 'key_of', 'find_or_build', 'new_function',
+           'new_cached', 'new_cell', 'fill_cell', 'fill_function', 'fill_class']
 
-# %% ../../nbs/api/run/rebuilding.ipynb #a10d7fac
+# %% ../../nbs/api/run/rebuilding.ipynb #5b106a8e
 import builtins
 import gc
 import marshal
+import pickle
 import sys
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib import import_module
@@ -28,10 +30,12 @@ from types import CellType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
-from .module_settings import ModuleSettings, apply_on_import
+from wrapt import register_post_import_hook
+
+from .library_state import SetUp
 from .script import Script, main_script
 
-# %% ../../nbs/api/run/rebuilding.ipynb #23355581
+# %% ../../nbs/api/run/rebuilding.ipynb #8e02ccbb
 @dataclass
 class Inheritance:
     "What a spawned process is given as it starts, in place of what a fork would have copied."
@@ -39,7 +43,7 @@ class Inheritance:
     script: Script
     names: frozenset[str]  # all that the parent's script had then
     constants: dict[str, Any]  # those of them that were numbers or short texts
-    settings: dict[str, ModuleSettings]
+    set_ups: list[tuple[str, SetUp]]  # for modules, by name
 
 
 _inherited: list[Inheritance] = []  # has an entry in a spawned process
@@ -54,7 +58,7 @@ def inherit(inheritance: Inheritance) -> None:
     _inherited[:] = [inheritance]
     vars(sys.modules["__main__"]).update(inheritance.constants)
     if inheritance.script.lacks_guard:
-        _use_settings()
+        _set_modules_up(also_imported=True)
 
 
 def script_here() -> Script:
@@ -62,14 +66,16 @@ def script_here() -> Script:
     return _inherited[0].script if _inherited else main_script()
 
 
-def _use_settings() -> None:
+def _set_modules_up(also_imported: bool) -> None:
     "From here on the program would have failed without us. Until then, its modules are as spawn leaves them."
     for inheritance in _inherited:
-        # One that is imported already may have been set up by this process.
-        apply_on_import({name: each for name, each in inheritance.settings.items() if name not in sys.modules})
-        inheritance.settings = {}
+        set_ups = inheritance.set_ups
+        inheritance.set_ups = []
+        for name, set_up in set_ups:
+            if also_imported or name not in sys.modules:
+                register_post_import_hook(set_up, name)
 
-# %% ../../nbs/api/run/rebuilding.ipynb #ec7594eb
+# %% ../../nbs/api/run/rebuilding.ipynb #f971148e
 _namespaces: dict[str, dict[str, Any]] = {}  # by key
 _namespace_keys: dict[int, str] = {}  # by `id`
 _taken: dict[tuple[int, str], Any] = {}  # the values that came from another process, by their namespace's `id` and name
@@ -124,7 +130,18 @@ def _take(namespace: dict[str, Any], name: str, value: Any) -> None:
     if name not in namespace or _may_replace(namespace, name, value):
         namespace[name] = _taken[id(namespace), name] = value
 
-# %% ../../nbs/api/run/rebuilding.ipynb #466648c2
+
+def take_at_start(shared: dict[str, Any], pickled: dict[str, bytes]) -> None:
+    "Add the globals that came with the process itself, where the script's own top level hasn't set them."
+    variables = dict(shared)
+    for name, data in pickled.items():
+        with suppress(Exception):  # it holds something that is only defined inside the guard
+            variables[name] = pickle.loads(data)
+    for name, value in variables.items():
+        if name not in script_namespace():
+            _take(script_namespace(), name, value)
+
+# %% ../../nbs/api/run/rebuilding.ipynb #f9be479a
 KEYED = (type, FunctionType, type(cache(len)))
 _keys: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 _by_key: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -144,7 +161,7 @@ def find_or_build(key: str, name: str, build: Callable[..., Any], *arguments: An
         return known
     if name in script_namespace() and not was_spawned():  # a forked process has its own
         return script_namespace()[name]
-    _use_settings()
+    _set_modules_up(also_imported=False)  # this process may have set those up for itself
     code = build(*arguments)
     _empty.add(code)
     if key:

@@ -21,7 +21,7 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from weakref import WeakKeyDictionary
 
-# %% ../../nbs/api/run/script.ipynb #0e08238c
+# %% ../../nbs/api/run/script.ipynb #bcc73e02
 @dataclass(frozen=True)
 class Script:
     "What a spawned process gets of the main module without our help."
@@ -30,6 +30,7 @@ class Script:
     lacks_guard: bool = False  # so Python would have run it again, and failed
     only_in_guard: frozenset[str] = frozenset()  # the names that only the guarded code assigns
     set_in_guard: frozenset[str] = frozenset()  # those that it may assign, maybe after the top level has
+    read_by_functions: frozenset[str] = frozenset()
 
     def defines(self, name: str) -> bool:
         "Does a child have its own function or class `name`?"
@@ -39,7 +40,7 @@ class Script:
         "Does a child's own top level give the variable `name` the value that it has here?"
         return self.runs_again and name not in self.set_in_guard
 
-# %% ../../nbs/api/run/script.ipynb #f7bc084b
+# %% ../../nbs/api/run/script.ipynb #7f7082cf
 _ASKS_WHO_RUNS = {"__main__", "__mp_main__", "current_process", "parent_process"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _INNER_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -82,6 +83,13 @@ def _assigned(nodes: Iterable[ast.AST], without: Iterable[ast.AST] = ()) -> set[
     return names
 
 
+def _globals_read_by(function: ast.FunctionDef | ast.AsyncFunctionDef) -> set[str]:
+    "Those that it doesn't also assign, as it would a pool's own state."
+    nodes = list(ast.walk(function))
+    own = {node.arg for node in nodes if isinstance(node, ast.arg)} | _assigned(function.body)
+    return {node.id for node in nodes if isinstance(node, ast.Name)} - own
+
+
 def read_script(source: str | bytes, running_lines: list[int], guarded_elsewhere: bool = False) -> Script:
     "The `Script` for `source`, whose main thread is at `running_lines`. There are none if it has come to its end."
     tree = ast.parse(source)
@@ -92,7 +100,9 @@ def read_script(source: str | bytes, running_lines: list[int], guarded_elsewhere
     by_functions = {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
     in_guard = _assigned(guarded) | by_functions
     only_in_guard = in_guard - _assigned([tree], without=guarded)
-    return Script(runs_again=True, only_in_guard=frozenset(only_in_guard), set_in_guard=frozenset(in_guard))
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    read = {name for function in functions for name in _globals_read_by(function)}
+    return Script(True, False, frozenset(only_in_guard), frozenset(in_guard), frozenset(read))
 
 # %% ../../nbs/api/run/script.ipynb #804d16ad
 def _running_frames(main: ModuleType) -> list[FrameType]:

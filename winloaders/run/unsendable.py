@@ -16,8 +16,8 @@ from ..core.inspection.paths import assignable_steps, is_users_own
 from ..core.job.job import Job
 from ..errors import add_note
 
-# %% ../../nbs/api/run/unsendable.ipynb #fcd8d838
-_FIX = "Make it in that process. A pool's initializer= can do so, or take a Lock, Queue or Value from initargs=."
+# %% ../../nbs/api/run/unsendable.ipynb #d6bab3ea
+_FIX = "Make it in that process, as a pool's initializer= can."
 
 
 def name_the_part(error: Exception, message: object, part: object) -> None:
