@@ -217,9 +217,7 @@ def test_the_summary_joins_loaders_that_are_alike_and_is_short(taken_over, capsy
 
 
 def test_the_summary_comes_after_a_first_epoch_and_again_only_with_news(taken_over, capsys):
-    data = Items(lambda index: index + 0 * data.shift, 400)
-    data.shift = 0
-    loader = started(DataLoader(data, 4))
+    loader = started(DataLoader(Items(abs, 400), 4))
     next(iter(loader))  # a look at one batch is no epoch
     assert capsys.readouterr().err == ""
     values(loader)
@@ -229,10 +227,10 @@ def test_the_summary_comes_after_a_first_epoch_and_again_only_with_news(taken_ov
     values(loader)
     taken_over()
     assert capsys.readouterr().err == ""
-    for _ in loader:
-        data.shift += 1
+    for _ in range(4):  # after which the loader gives its workers up
+        next(iter(loader))
     taken_over()
-    assert re.search(r"(?s)400 items\), in all\n +Workers made.*no workers.*keeps changing", capsys.readouterr().err)
+    assert re.search(r"(?s)400 items\), in all\n +Workers made.*no workers.*after one batch", capsys.readouterr().err)
 
 
 NAMED = """

@@ -1,12 +1,13 @@
 """Mend spawn in `multiprocessing`, for every process that the program starts
 
 Spawn has two faults, and every library that starts processes inherits them. It runs [the script](script.html) again, and
-it pickles [code by its name](by_value.html). Two patches mend both:
+it pickles [code by its name](by_value.html). Two patches mend both, and a third prevents a hang:
 
 - `spawn.get_preparation_data` says how a child sets itself up. Ours takes the script out where that has no guard, and
   adds a call that switches the child on too.
 - `ForkingPickler.dump` writes every process, task and result. Ours sends code by value if the message may go to a
   spawned process. A program that only forks is left as it is.
+- `ForkingPickler.loads` reads them. Ours fails a pool's task that can't be read.
 
 `multiprocess`, which Hugging Face's `datasets` uses, is a copy of these modules, and gets the same patches."""
 
