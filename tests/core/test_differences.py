@@ -275,7 +275,10 @@ def test_a_native_reader_is_never_forked_and_threads_take_turns(strategy, tmp_pa
     (tmp_path / "bytes").write_bytes(bytes(range(64, 128)))
     dl = loader(Reader(tmp_path / "bytes"), strategy)
     assert values(dl) == values(dl) == list(range(64, 128))
-    assert dl.plan.strategy == "threads" and "dataset.make (Reader), so each item runs under a lock" in dl.plan.reason
+    assert (
+        dl.plan.strategy == "threads"
+        and "dataset.make (Reader), so each call on it runs under a lock" in dl.plan.reason
+    )
 
 
 @pytest.mark.slow

@@ -79,7 +79,7 @@ def _name_of_process() -> str:
         return f", rank {os.environ['RANK']}"
     return f", {multiprocessing.current_process().name}" if multiprocessing.parent_process() else ""
 
-# %% ../../nbs/api/run/summary.ipynb #c28ffafb
+# %% ../../nbs/api/run/summary.ipynb #f29a28c4
 @dataclass
 class _Group:
     "The loaders that have one name."
@@ -106,7 +106,7 @@ class _Group:
         strategy, workers, share = self.printed
         if (strategy, workers) != (self.plan.strategy, self.plan.num_workers):
             return True
-        return abs(share - self.share) >= 0.1 or (self.share > 0 and not share)
+        return abs(share - self.share) >= 0.25 or (self.share > 0 and not share)
 
     def paragraph(self) -> str:
         plan = self.plan
