@@ -89,7 +89,7 @@ class Sample:
         self.tasks.append(self._queue.peek(waiting + 1)[-1])
         return True
 
-# %% ../../../nbs/api/core/check/first_items.ipynb #ce0ebaa1
+# %% ../../../nbs/api/core/check/first_items.ipynb #008273b1
 class Check:
     """Compares the workers of `supervisor` with the main process, on the next items of `epoch`.
 
@@ -206,7 +206,7 @@ class Check:
             return Difference(self.sample.tasks, self.main, self._seen, self.thorough)
         if not self.thorough:
             return verdict
-        if self._executor.may_lock_less and self._planner.findings.brief_calls is None:
+        if self._executor.may_lock_less:
             self._rehearse()
         return self.trust()
 

@@ -41,7 +41,7 @@ from ..writes.hiding import Hidden
 from ..writes.main_process import Watch
 from ..writes.places import Write
 
-# %% ../../../nbs/api/core/epoch/epoch.ipynb #7a03ecab
+# %% ../../../nbs/api/core/epoch/epoch.ipynb #df243855
 Results = Generator[tuple[Task, TaskResult], None, None]
 Attempt = Generator[Any, None, Verdict]
 _KEEPS_A_CONNECTION = against_fork("Making an item opens a connection and keeps it, which forked workers would share.")
@@ -126,7 +126,7 @@ class Epoch:
             counts=known.counts,
             hidden=self.hidden.names,
             version=version,
-            brief_calls=known.brief_calls or frozenset(),
+            brief_calls=known.brief_calls,
         )
 
     @property

@@ -25,7 +25,7 @@ from .thread_rng import own_generators
 from ..workers.threads.lock import sharing_lock
 from ...errors import add_note
 
-# %% ../../../nbs/api/core/job/runner.ipynb #728a5f95
+# %% ../../../nbs/api/core/job/runner.ipynb #aac77fe3
 @dataclass(frozen=True)
 class EpochSettings:
     "What the items of an epoch depend on, beside the job."
@@ -35,7 +35,7 @@ class EpochSettings:
     own_seeds: dict[int, int] = field(default_factory=dict)  # see `Seeder`
     counts: frozenset[str] = frozenset()  # the names of the numbers that items only add to
     hidden: frozenset[str] = frozenset()  # and of the variables that only the loop uses
-    brief_calls: frozenset[str] = frozenset()  # see `CallGuard`
+    brief_calls: frozenset[str] | None = None  # see `Findings`
     strict: bool = False  # the workers stand in for `num_workers=0`, so the program may rely on whatever items do
     notes_reads: bool = False  # a reply names the files that were read
     version: str = ""  # under which workers may keep the job for the next epoch

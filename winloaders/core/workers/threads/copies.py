@@ -107,7 +107,7 @@ def unrebuildable(graph: ObjectGraph) -> list[Any]:
                 found += group
     return found
 
-# %% ../../../../nbs/api/core/workers/threads/copies.ipynb #ca63bfbe
+# %% ../../../../nbs/api/core/workers/threads/copies.ipynb #ce2bc031
 class Copies:
     """Makes a copy of a job for each thread. Raises `RuledOut` if it can't.
 
@@ -182,9 +182,9 @@ class Copies:
             job.lock_stage(name, lock)
         return None
 
-    def note(self) -> str:
-        "What the user should know about the lock."
-        if self.guardable and not (self.guards and self.locked):
+    def note(self, undecided: bool = False) -> str:
+        "What the user should know about the lock. It is `undecided` until the calls have been rehearsed."
+        if undecided or (self.guards and not self.locked):
             what = "each call on it runs" if self.guards else "it is used"
             return (
                 f"Threads share {self._graph.name(self.guardable[0])}, so {what} under a lock; per_worker lifts that."

@@ -57,7 +57,7 @@ class _KeepingGenerators:
     def __exit__(self, *error: object) -> None:
         self._held.close()
 
-# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #4039714a
+# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #59e6c856
 @dataclass
 class ThreadWorker(Worker):
     "Makes items from its own copy of the job, with its own random generators."
@@ -89,7 +89,7 @@ class ThreadWorker(Worker):
     def load(self, session: Session) -> Failure | None:
         self._session = session.number
         try:
-            guard = CallGuard(self.settings.brief_calls) if self.copies.guards else None
+            guard = CallGuard(self.settings.brief_calls or set()) if self.copies.guards else None
             self._runner = self._new_runner(self._resources, guard)
         except BaseException as error:
             return Failure.of(error)
@@ -135,7 +135,7 @@ class ThreadWorker(Worker):
         frame = thread_frames().get(self._thread)
         return "".join(traceback.format_stack(frame, limit=12)).rstrip() if frame else ""
 
-# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #a3a87aaf
+# %% ../../../../nbs/api/core/workers/threads/executor.ipynb #7d9f489f
 @contextmanager
 def _keeping_positions(handles: list[Any]) -> Iterator[None]:
     """Put the files among `handles` back where they were, after the block.
@@ -187,10 +187,10 @@ class Threaded(Executor):
     def __init__(self, job: Job, graph: ObjectGraph, settings: EpochSettings, key: object) -> None:
         self._memory = _memories.setdefault(key, _SeenWrites())
         self._copies = Copies(job, graph, self._memory.stages, guards=bool(settings.brief_calls))
-        self.may_lock_less = bool(self._copies.guardable)
+        self.may_lock_less = bool(self._copies.guardable) and settings.brief_calls is None
         self._graph = graph
         self._settings = settings
-        self.note = self._copies.note()
+        self.note = self._copies.note(undecided=self.may_lock_less)
         self.advances = self._memory.advances
 
     @contextmanager
