@@ -1512,8 +1512,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'winloaders/core/planning/planner.py'),
                                                   'winloaders.core.planning.planner.Planner.end_epoch': ( 'api/core/planning/planner.html#planner.end_epoch',
                                                                                                           'winloaders/core/planning/planner.py'),
-                                                  'winloaders.core.planning.planner.Planner.insist': ( 'api/core/planning/planner.html#planner.insist',
-                                                                                                       'winloaders/core/planning/planner.py'),
                                                   'winloaders.core.planning.planner.Planner.learn': ( 'api/core/planning/planner.html#planner.learn',
                                                                                                       'winloaders/core/planning/planner.py'),
                                                   'winloaders.core.planning.planner.Planner.note': ( 'api/core/planning/planner.html#planner.note',

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pipeline', 'BaseSeedState', 'Planner']
 
-# %% ../../../nbs/api/core/planning/planner.ipynb #6cfd09e9
+# %% ../../../nbs/api/core/planning/planner.ipynb #8b6fb2b7
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,7 +23,7 @@ from ..job.job import Job
 from ..job.runner import EpochSettings
 from .announcements import announce
 from .causes import ALL_WORKERS, Cause, RuledOut, against_fork, no_room
-from .count_revisions import WorkerCounts, with_count
+from .count_revisions import WorkerCounts
 from .plan import Cost, WorkerPlan, plan_for, serial_plan
 from .rules import causes_in, shape_of
 from ..system.machine import Machine
@@ -67,7 +67,7 @@ class _Experience:
 
 _experiences: dict[tuple[object, ...], _Experience] = {}
 
-# %% ../../../nbs/api/core/planning/planner.ipynb #6fea2228
+# %% ../../../nbs/api/core/planning/planner.ipynb #f6afada0
 class Planner:
     """Chooses one loader's strategy for each epoch, and remembers what it has learnt.
 
@@ -193,12 +193,6 @@ class Planner:
         plan = serial_plan(why)
         self._adopt(plan)
         return plan
-
-    def insist(self, count: int, why: str) -> None:
-        "Use `count` workers, whatever the machine allows."
-        assert self.plan
-        if count != self.plan.num_workers:
-            self._adopt(with_count(self.plan, count, why))
 
     def shrink(self, count: int, why: str) -> None:
         "Record that only `count` workers could start."

@@ -86,12 +86,12 @@ class _Copier(TablePickler):
                 )
         return issubclass(kind, self._always) or cleans_up(kind)
 
-# %% ../../../../nbs/api/core/workers/threads/copies.ipynb #8497f0b4
-def _unsafe_in(shared: ObjectGraph, job: Job) -> list[Any]:
+# %% ../../../../nbs/api/core/workers/threads/copies.ipynb #6406b7d5
+def _unsafe_in(shared: ObjectGraph, opaque: list[Any]) -> list[Any]:
     # A trial may never see one of fastai's transforms come up, if its `p` is small.
     transforms = [part for kind, group in shared.groups.items() if hasattr(kind, "before_call") for part in group]
     safe = (*safe_types(), type)
-    found = [*shared.generators(), *open_handles(shared), *transforms, *opaque_in(shared, job)]
+    found = [*shared.generators(), *open_handles(shared), *transforms, *opaque]
     return [part for part in found if not issubclass(type(part), safe)]
 
 
@@ -107,7 +107,7 @@ def unrebuildable(graph: ObjectGraph) -> list[Any]:
                 found += group
     return found
 
-# %% ../../../../nbs/api/core/workers/threads/copies.ipynb #ce2bc031
+# %% ../../../../nbs/api/core/workers/threads/copies.ipynb #95a7520a
 class Copies:
     """Makes a copy of a job for each thread. Raises `RuledOut` if it can't.
 
@@ -140,8 +140,9 @@ class Copies:
         self.shared = ObjectGraph(job, self._table.entries)
         self.shared_state = SharedState(graph, self.shared)
         self._refuse_iterators()
-        unsafe = [*self.uncopied, *_unsafe_in(self.shared, job), *graph.inherited_generators]
-        self.guardable = self._only_held_by_copies([*self.uncopied, *opaque_in(self.shared, job)])
+        opaque = list(opaque_in(self.shared, job))
+        unsafe = [*self.uncopied, *_unsafe_in(self.shared, opaque), *graph.inherited_generators]
+        self.guardable = self._only_held_by_copies([*self.uncopied, *opaque])
         if unsafe:
             self._pickle(unsafe)  # an object that is also reached through an attribute stays one object
         self.locked = {**self.stages_holding(unsafe), **(written or {})}  # `''` stands for whole items
