@@ -74,8 +74,8 @@ def validation(given: Namespace, source: workloads.Source) -> Tables:
     yield from _compare("a validation set", loader, rows, given)
 
 
-def _torch_loader(dataset: Any, workers: int, **options: Any) -> Any:
-    keywords = {"batch_size": workloads.PHOTO_BATCH, "shuffle": True, "num_workers": workers}
+def _torch_loader(dataset: Any, workers: int, batch_size: int = workloads.PHOTO_BATCH, **options: Any) -> Any:
+    keywords = {"batch_size": batch_size, "shuffle": True, "num_workers": workers}
     if not options:
         return torch.utils.data.DataLoader(dataset, **keywords, persistent_workers=True)
     made = WinTorchDL(dataset, **keywords, **options)
@@ -95,6 +95,25 @@ def folders(given: Namespace, source: workloads.Source) -> Tables:
     }
     for version in "v1", "v2":
         yield from _compare(f"an ImageFolder with {version}", workloads.image_folder(source, version), rows, given)
+
+
+def own_datasets(given: Namespace, source: workloads.Source) -> Tables:
+    """A user's own `__getitem__`, with Pillow and with OpenCV."""
+
+    def rows(batch_size: int, **choices: dict[str, Any]) -> dict[str, contenders.Contender]:
+        stock = partial(_torch_loader, batch_size=batch_size)
+        ours = {f"spawn, {name}": partial(stock, strategy="spawn", **options) for name, options in choices.items()}
+        return {"stock persistent": stock, **ours}
+
+    fast, cache = {"fast_images": True}, {"cache_images": source.scratch}
+    small = source.files(source.count(1536))
+    large = (workloads.large_files(source) * 8)[: source.count(192, least=4)]
+    for title, dataset, batch_size, choices in [
+        ("12 megapixels", workloads.OwnPhotos(large), 16, {"fast_images": fast, "both": fast | cache}),
+        ("small photos", workloads.OwnPhotos(small), 64, {"fast_images": fast, "both": fast | cache}),
+        ("OpenCV", workloads.OpenCvPhotos(small), 64, {"cache_images": cache}),
+    ]:
+        yield next(_compare(f"an own dataset, {title}", dataset, rows(batch_size, **choices), given))
 
 
 def awkward(given: Namespace, source: workloads.Source) -> Tables:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import workloads
 from fastai.data.core import TfmdDL
+from fastai.vision.augment import Resize
 from measure import Tables, epochs, interleaved, seconds
 from PIL import Image
 
@@ -19,8 +20,9 @@ from winloaders import WinDataLoaders, WinTorchDL, WorkerFallbackWarning
 
 
 def small(given: Namespace, source: workloads.Source) -> Tables:
-    """`'auto'` against no workers."""
-    photos, texts = workloads.photos(source), workloads.short_texts(source.count(600, least=128))
+    """`'auto'` against stock's loader with no workers."""
+    photos = workloads.images(source.files(source.count(400)), item_tfms=Resize(32))
+    texts = workloads.short_texts(source.count(600, least=128))
     files = source.files(20)
 
     def predict(dls: Any) -> float:
@@ -31,7 +33,7 @@ def small(given: Namespace, source: workloads.Source) -> Tables:
         return {"stock serial": stock, "serial": ours(num_workers=0), "auto": ours()}
 
     trials = {row: partial(predict, dls) for row, dls in choices(photos).items()}
-    yield "a new test_dl of 20 photos, s", interleaved(trials, 3 * given.repeats)
+    yield "a new test_dl of 20 photos at size 32, s", interleaved(trials, 3 * given.repeats)
     loaders = {row: dls.train for row, dls in choices(texts).items()}
     trials = {row: partial(seconds, partial(list, loader)) for row, loader in loaders.items()}
     yield f"the first epoch of {texts.train.n} short texts, s", interleaved(trials, 1)

@@ -21,7 +21,7 @@ from fastai.collab import CollabDataLoaders
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.tabular.all import Categorify, TabularDataLoaders
 from fastai.vision.all import Learner, aug_transforms, resnet18
-from image_suites import awkward, filling, folders, images, quality, validation
+from image_suites import awkward, filling, folders, images, own_datasets, quality, validation
 from keeping_suites import checkpoints, hits
 from limit_suites import ceiling, fallback, in_step, small
 from measure import Tables, first_batch_wait, interleaved, items_per_second, seconds, summary
@@ -177,18 +177,18 @@ def records(given: Namespace, source: workloads.Source) -> Tables:
         time.sleep(0.3)  # for every worker to have loaded the job
         return max(_cpu_seconds() - began, 0.01)  # the clock's step
 
-    for count in dict.fromkeys([source.count(200_000, least=1000), source.count(1_000_000, least=1000)]):
-        for kind, make in workloads.RECORDS.items():
-            if count > 1000:  # or the workers would drop the last records on this one's time
-                winloaders.shutdown()
-            items = list(map(make, range(count)))
-            dataset = workloads.Computed(partial(workloads.record_size, items), count)
-            trials = {"pickle.dumps": partial(cpu, partial(pickle.dumps, items))}
-            for name in "serial", "spawn":
-                loader = contenders.ours(name, TfmdDL(dataset, bs=64, num_workers=0), given.workers)
-                list(islice(loader, 8))
-                trials[name] = partial(cpu, lambda loader=loader: (next(batches := iter(loader)), batches))
-            yield f"CPU before the first batch, {count:,} {kind}, s", interleaved(trials, given.repeats)
+    for kind, make in workloads.RECORDS.items():
+        count = source.count(100_000 if kind == "tensors" else 1_000_000, least=1000)
+        if count > 1000:  # or the workers would drop the last records on this one's time
+            winloaders.shutdown()
+        items = make(count)
+        dataset = workloads.Computed(partial(workloads.record_size, items), count)
+        trials = {"pickle.dumps": partial(cpu, partial(pickle.dumps, items))}
+        for name in "serial", "spawn":
+            loader = contenders.ours(name, TfmdDL(dataset, bs=64, num_workers=0), given.workers)
+            list(islice(loader, 8))
+            trials[name] = partial(cpu, lambda loader=loader: (next(batches := iter(loader)), batches))
+        yield f"CPU before the first batch, {count:,} {kind}, s", interleaved(trials, given.repeats)
 
 
 def overhead(given: Namespace, source: workloads.Source) -> Tables:
@@ -231,7 +231,7 @@ def gpu(given: Namespace, source: workloads.Source) -> Tables:
 ALL = {
     suite.__name__: suite
     for suite in (
-        *(steady, images, validation, folders, awkward, filling, quality),
+        *(steady, images, validation, folders, own_datasets, awkward, filling, quality),
         *(small, ceiling, in_step, fallback),
         *(hits, checkpoints),
         *(waits, fit, tables, memory, records, overhead, gpu),

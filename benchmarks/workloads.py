@@ -1,5 +1,6 @@
 """The data and item pipelines that every contender loads. Each function gives a stock fastai `DataLoaders`."""
 
+import os
 import random
 import shutil
 import time
@@ -62,8 +63,8 @@ def short_photos(source: Source) -> DataLoaders:
     return images(source.files(source.count(400)))
 
 
-def large_photos(source: Source) -> DataLoaders:
-    """Training epochs of 192 photos of 12 megapixels, from 24 files. Each is a grid of 64 real photos."""
+def large_files(source: Source) -> list[Path]:
+    """24 photos of 12 megapixels. Each is a grid of 64 real photos."""
     tiles, draws, files = source.files(400), random.Random(0), []
     for number in range(source.count(24, least=2)):
         files.append(source.scratch / "large" / f"class {number % 2}" / f"{number}.jpg")
@@ -74,7 +75,12 @@ def large_photos(source: Source) -> DataLoaders:
         for corner in product(range(0, 4000, 500), range(0, 3000, 375)):
             grid.paste(ImageOps.fit(Image.open(draws.choice(tiles)).convert("RGB"), (500, 375)), corner)
         grid.save(files[-1], quality=90)
-    return images((files * 10)[: source.count(240, least=5)], bs=source.count(16, least=2))
+    return files
+
+
+def large_photos(source: Source) -> DataLoaders:
+    """Training epochs of 192 of those."""
+    return images((large_files(source) * 10)[: source.count(240, least=5)], bs=source.count(16, least=2))
 
 
 def image_folder(source: Source, version: str, count: int = 0, normalize: bool = True) -> ImageFolder:
@@ -87,6 +93,38 @@ def image_folder(source: Source, version: str, count: int = 0, normalize: bool =
     count = count or source.count(1536)
     folder.samples = [folder.samples[number * len(folder.samples) // count] for number in range(count)]
     return folder
+
+
+class OwnPhotos:
+    """The dataset that most people write, with the ImageNet transforms."""
+
+    def __init__(self, files: list[Path]) -> None:
+        steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+        self.files, self.transform = files, transforms.Compose([*steps, transforms.Normalize(*STATISTICS)])
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.transform(Image.open(self.files[index]).convert("RGB")), index % 2
+
+
+class OpenCvPhotos(OwnPhotos):
+    """The same with `cv2.imread` and albumentations."""
+
+    def __init__(self, files: list[Path]) -> None:
+        os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+        import albumentations as A
+        from albumentations.pytorch import ToTensorV2
+
+        steps = [A.RandomResizedCrop((224, 224)), A.HorizontalFlip(), A.Normalize(), ToTensorV2()]
+        self.files, self.transform = files, A.Compose(steps)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        import cv2
+
+        image = cv2.cvtColor(cv2.imread(str(self.files[index])), cv2.COLOR_BGR2RGB)
+        return self.transform(image=image)["image"], index % 2
 
 
 def awkward_images(source: Source) -> Iterator[tuple[str, DataLoaders]]:
@@ -191,15 +229,20 @@ class Annotation:
     box: list[float]
 
 
+def _dicts(count: int) -> list[Any]:
+    return [{"id": number, "file": f"{number}.jpg", "box": [number / 3, 1.0, 2.0, 3.0]} for number in range(count)]
+
+
 RECORDS: dict[str, Callable[[int], Any]] = {
-    "dicts": lambda number: {"id": number, "file": f"{number}.jpg", "box": [number / 3, 1.0, 2.0, 3.0]},
-    "tensors": lambda number: torch.tensor([number, 1, 2, 3]),
-    "objects": lambda number: Annotation(number, f"{number}.jpg", [number / 3, 1.0, 2.0, 3.0]),
+    "dicts": _dicts,
+    "table rows": lambda count: pd.DataFrame({"label": range(count), "tags": [[n % 7, 3] for n in range(count)]}),
+    "objects": lambda count: [Annotation(**fields) for fields in _dicts(count)],
+    "tensors": lambda count: [torch.tensor([number, 1, 2, 3]) for number in range(count)],
 }
 
 
-def record_size(records: list[Any], index: int) -> torch.Tensor:
-    return torch.tensor(len(repr(records[index])))
+def record_size(records: Any, index: int) -> torch.Tensor:
+    return torch.tensor(len(repr(records.tags[index] if isinstance(records, pd.DataFrame) else records[index])))
 
 
 ALL = {

@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -71,6 +72,8 @@ def assert_same(ours, theirs):
     assert type(ours) is type(theirs)
     if isinstance(ours, torch.Tensor):
         assert ours.dtype == theirs.dtype and torch.equal(ours, theirs)
+    elif isinstance(ours, np.ndarray):
+        assert ours.dtype == theirs.dtype and np.array_equal(ours, theirs)
     elif isinstance(ours, dict):
         assert_same(list(ours.items()), list(theirs.items()))
     elif isinstance(ours, list | tuple):
@@ -82,7 +85,9 @@ def assert_same(ours, theirs):
 
 
 def decibels(ours, stock):
-    return -10 * math.log10(max(1e-10, float((ours.double() - stock.double()).div(255).square().mean())))
+    return -10 * math.log10(
+        max(1e-10, float(np.square((np.asarray(ours, float) - np.asarray(stock, float)) / 255).mean()))
+    )
 
 
 def started(loader):

@@ -12,6 +12,7 @@ TITLES = {
     "images": "by image option",
     "validation": "a validation set",
     "folders": "an ImageFolder with v2",
+    "own_datasets": "an own dataset, OpenCV",
     "awkward": "tiny images",
     "filling": "fills the cache",
     "quality": "accuracy over three seeds",
@@ -34,7 +35,7 @@ TITLES = {
 @pytest.mark.timeout(1200)
 def test_every_suite_runs_at_a_tiny_size(photos, tmp_path):
     command = [ROOT / "benchmarks" / "run.py", photos, "--size", 0.001, "--repeats", 1, "--workers", 1]
-    rows = ["stock serial", "torch persistent", "threads", "auto", "torchvision", "spawn, both"]
+    rows = ["stock serial", "torch persistent", "threads", "auto", "torchvision", "spawn, both", "spawn, cache_images"]
     run_python(*command, "--rows", *rows, "--out", tmp_path, "--suites", *TITLES, timeout=1180)
     tables = json.loads((tmp_path / "results.json").read_text())["tables"]
     assert all(any(words in title for title in tables) for words in TITLES.values())

@@ -35,6 +35,7 @@
 - `winloaders.core.job.error_policy`: The two hooks by which a feature can leave it out
 - `winloaders.core.job.file_access`: The files that items read, and those that they write
 - `winloaders.core.job.job`: What a loader hands to the core: a job that makes items, and tasks that name some
+- `winloaders.core.job.shortcuts`: The shortcuts that the item being made may take
 - `winloaders.core.job.thread_rng`: Give one thread its own global generators
 - `winloaders.core.loader_copy`: Make extra items without touching the user's pipeline
 - `winloaders.core.pickling.handles`: Open files, archives and databases are opened again in each worker
@@ -91,14 +92,19 @@
 - `winloaders.for_torch.seeders`: Recognise a framework's `worker_init_fn`, which only seeds, and needn't run
 - `winloaders.for_torch.stateful_job`: A stream, or a dataset with a `worker_init_fn`
 - `winloaders.for_torch.stateful_workers`: Let workers that have state of their own take turns, as in torch
+- `winloaders.images.any_dataset`: The two image options, for whatever code makes an item
 - `winloaders.images.decoding`: Read an image file of any format: in full, reduced, or from the store
 - `winloaders.images.fastai_columns`: The last step of each column of a fastai dataset
 - `winloaders.images.fastai_image`: A fastai image that crops and resizes itself with less work
 - `winloaders.images.fastai_steps`: A fastai image pipeline, run with shortcuts
-- `winloaders.images.image_folder`: torchvision's `ImageFolder`, with the two image options
+- `winloaders.images.lazy`: Pillow's own image, whose pixels are made when something uses them
+- `winloaders.images.loading`: What an open image file does in place of decoding itself
+- `winloaders.images.opencv`: `cv2.imread` and `cv2.imdecode`, from the store
 - `winloaders.images.resizing`: Crop and resize pixels with less work
 - `winloaders.images.stored`: What `cache_images` keeps of a file
 - `winloaders.images.unpatched`: Has anyone patched the code of fastai's that a shortcut would replace?
+- `winloaders.images.views`: A crop, a turn and a change of mode that haven't been carried out yet
+- `winloaders.images.whole_jpeg`: Will a JPEG decode without an error? Tell without decoding it
 - `winloaders.portable`: A `pickle_module` for exports that move between Windows and other systems
 - `winloaders.profiling.callback`: `LoaderStatsCallback`: how long a fit waits for data, and for which stage
 - `winloaders.profiling.fastai_timing`: Opening an item, and each of its item and batch transforms

@@ -12,12 +12,13 @@ a test shows that loading depends on none."""
 
 # %% auto #0
 __all__ = ['new_planner', 'error_policy', 'past_broken_first_items', 'torch_epoch_start', 'fastai_epoch_start', 'state_keeper',
-           'load_lightnings_states', 'state_dict', 'load_state_dict', 'state_of_all', 'load_into_all', 'folder_images',
-           'fastai_images', 'warn_of_idle_folder_options', 'warn_of_idle_fastai_options', 'folder_suggestion',
+           'load_lightnings_states', 'state_dict', 'load_state_dict', 'state_of_all', 'load_into_all',
+           'image_shortcuts', 'fastai_images', 'warn_of_image_problems', 'warning_of_idle_options', 'torch_suggestion',
            'fastai_suggestion', 'fastai_image_times', 'spawn_mended', 'why_not_sent', 'benchmark']
 
-# %% ../nbs/api/features.ipynb #6ee4aacc
+# %% ../nbs/api/features.ipynb #bd726e59
 import sys
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -120,12 +121,18 @@ def load_into_all(loaders: dict[str, Any], state: dict[str, Any]) -> None:
 
     load_into_all(loaders, state)
 
-# %% ../nbs/api/features.ipynb #3ae5a168
-def folder_images(dataset: Any, options: Options) -> tuple[Any, str]:
-    "The item maker for a torch dataset."
-    from winloaders.images.advice import folder_images
+# %% ../nbs/api/features.ipynb #3b8e0952
+def image_shortcuts(options: Options | None) -> Any:
+    "The `ImageShortcuts` through which a job makes its items; `None` without the options."
+    if not (options and _has_image_options(options)):
+        return None
+    from winloaders.images.any_dataset import ImageShortcuts
 
-    return folder_images(dataset, options)
+    return ImageShortcuts(options)
+
+
+def _has_image_options(options: Options) -> bool:
+    return bool(options.fast_images or options.cache_images)
 
 
 def fastai_images(loader: Any, options: Options, stacked: bool) -> tuple[Any, str]:
@@ -141,24 +148,29 @@ def fastai_images(loader: Any, options: Options, stacked: bool) -> tuple[Any, st
     return None if images.obstacle else images, images.obstacle
 
 
-def warn_of_idle_folder_options(job: Any, planner: Planner) -> None:
-    if planner.options.fast_images or planner.options.cache_images:
-        from winloaders.images.advice import warn_of_idle_options
+def warn_of_image_problems(planner: Planner, makes_own_batches: bool) -> None:
+    "An epoch begins."
+    if _has_image_options(planner.options):
+        from winloaders.images.advice import warn_at_the_start
 
-        warn_of_idle_options(job, planner)
-
-
-def warn_of_idle_fastai_options(job: Any, planner: Planner) -> None:
-    if planner.options.fast_images or planner.options.cache_images:
-        from winloaders.images.fastai_advice import warn_of_idle_options
-
-        warn_of_idle_options(job, planner)
+        warn_at_the_start(planner, makes_own_batches)
 
 
-def folder_suggestion(dataset: Any, options: Options, stage: str) -> str:
-    from winloaders.images.advice import folder_suggestion
+def warning_of_idle_options(batches: Iterator[Any], job: Any, planner: Planner) -> Iterator[Any]:
+    "`batches`, and after a loader's first epoch a warning for each image option that had no effect."
+    if not job.shortcuts or planner.usage.batches:
+        return batches
+    from winloaders.images.advice import warning_afterwards
 
-    return folder_suggestion(dataset, options, stage)
+    return warning_afterwards(batches, job, planner)
+
+
+def torch_suggestion(job: Any, index: Any, options: Options, stage: str) -> str:
+    try:
+        from winloaders.images.advice import torch_suggestion
+    except ImportError:  # a torch user may lack Pillow
+        return ""
+    return torch_suggestion(job, index, options, stage)
 
 
 def fastai_suggestion(job: Any, options: Options, stage: str) -> str:

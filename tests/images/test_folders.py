@@ -1,9 +1,12 @@
-"""The image options for plain torch. The dataset's own `__getitem__` is the reference."""
+"""The image options for torch datasets. The dataset's own `__getitem__` is the reference."""
 
+import inspect
 import os
 import shutil
+import time
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -13,10 +16,11 @@ from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from winloaders import WinTorchDL
+from winloaders import WinTorchDL, cached
 from winloaders.cache.store import Store
+from winloaders.core.job.clock import clock
 from winloaders.for_torch.job import TorchJob
-from winloaders.images import image_folder as folders
+from winloaders.images import any_dataset, views
 from winloaders.options import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*ToTensor", "ignore:Palette images")
@@ -52,9 +56,8 @@ def outcomes(make, count):
 
 
 def shortcut(dataset, **options):
-    job = TorchJob(DataLoader(dataset), options := Options(**options))
-    assert not job.images.problems(options)
-    return job.make_item
+    clock.begin_epoch()
+    return TorchJob(DataLoader(dataset), Options(**options)).make_item
 
 
 @pytest.mark.parametrize("version", [v1, v2], ids=["v1", "v2"])
@@ -102,52 +105,147 @@ class WithPaths(ImageFolder):
         return *super().__getitem__(index), self.samples[index][0]
 
 
-def hooked(step):
-    step.register_forward_hook(lambda module, inputs, image: image.rotate(90))
-    return step
-
-
 def steps(*first):
     return v1.Compose([*first, v1.Resize((16, 16)), v1.ToTensor()])
 
 
+class Own:
+    def __init__(self, files, make):
+        self.files, self.make = files, make
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        return self.make(self.files[index])
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, files):
+        self.files = files
+
+    def __iter__(self):
+        return map(small, self.files)
+
+
+def small(path):
+    return np.array(Image.open(path).convert("RGB").resize((110, 100)))
+
+
 @pytest.mark.parametrize(
-    "make, why",
+    "make",
     [
-        (lambda photos: range(4), "isn't torchvision's ImageFolder"),
-        (lambda photos: WithPaths(photos, steps()), "WithPaths has its own way"),
-        (lambda photos: ImageFolder(photos, steps(), loader=lambda path: Image.open(path)), "its own loader"),
-        (lambda photos: ImageFolder(photos, steps(v1.Grayscale())), "the first transform isn't"),
-        (lambda photos: ImageFolder(photos, steps(hooked(v1.Resize(32)))), "the first transform isn't"),
+        lambda files: Own(files, small),
+        Stream,
+        lambda files: Subset(WithPaths(files[0].parent.parent, v1.Compose([v1.Resize((110, 100)), np.array])), [0, 1]),
     ],
 )
-def test_an_unknown_pipeline_is_left_as_it_is_and_told_why_once(make, why, photos):
-    dataset = Subset(make(photos), range(4))
-    loader = WinTorchDL(dataset, 2, num_workers=0, fast_images=True)
-    with pytest.warns(RuntimeWarning, match=f"fast_images has no effect, since .*{why}") as caught:
+def test_both_options_serve_any_dataset(make, files):
+    dataset = make(files[:2])
+    stock = list(DataLoader(dataset))
+    loader = WinTorchDL(dataset, num_workers=0, cache_images=True)
+    assert_same(list(loader), stock)
+    with mock.patch.object(Image, "_getdecoder", wraps=Image._getdecoder) as decoder:
+        assert_same(list(loader), stock)
+    assert Store().usage()[0] == 2 and "jpeg" not in [call.args[1] for call in decoder.call_args_list]
+    with mock.patch.object(views, "resize", wraps=views.resize) as resize:
+        for ours, theirs in zip(WinTorchDL(dataset, num_workers=0, fast_images=True), stock):
+            assert decibels(ours[0], theirs[0]) >= 38
+    assert resize.call_count == 2
+
+
+@pytest.mark.parametrize(
+    "make, option, why",
+    [
+        (str, "cache_images", "read a JPEG"),
+        (str, "fast_images", "resized a JPEG"),
+        (lambda path: np.array(Image.open(path).rotate(3).resize((9, 9))), "fast_images", "resized a JPEG"),
+        (lambda path: np.array(Image.open(path).resize((9, 9), Image.NEAREST)), "fast_images", "resized a JPEG"),
+    ],
+)
+def test_an_option_without_effect_changes_nothing_and_says_so_once(make, option, why, files):
+    dataset = Own(files[:4], make)
+    loader = WinTorchDL(dataset, 2, num_workers=0, **{option: True})
+    with pytest.warns(RuntimeWarning, match=f"{option} has no effect, since none of the 4 items .*{why}") as caught:
         assert_same([list(loader), list(loader)], 2 * [list(DataLoader(dataset, 2))])
     assert len(caught) == 1
 
 
+@pytest.mark.filterwarnings("ignore:fast_images has no effect")
 @pytest.mark.parametrize(
     "target, patch",
     [
         ("torchvision.datasets.folder.pil_loader", lambda path: Image.open(path).rotate(5)),
         ("torchvision.transforms.functional.to_tensor", lambda image: torch.ones(3, 16, 16)),
         ("torchvision.transforms.functional.resize", lambda image, size, *rest: image.crop((9, 9, 25, 25)).copy()),
+        ("PIL.Image.Image.resize", lambda image, size, *rest: image.crop((9, 9, 25, 25))),
     ],
 )
-def test_a_patched_torchvision_runs_as_it_is(target, patch, files):
+def test_a_patched_library_runs_as_it_is(target, patch, files):
     dataset = folder_of(files[:2], [steps()])
-    with mock.patch(target, patch), pytest.warns(RuntimeWarning, match="_images has no effect"):
+    shortcut(dataset, fast_images=True)(0)
+    with mock.patch(target, patch):
         assert_same(list(WinTorchDL(dataset, num_workers=0, fast_images=True)), list(DataLoader(dataset)))
 
 
 def test_a_shortcut_that_goes_wrong_isnt_taken(files, monkeypatch):
-    monkeypatch.setattr(folders, "_through_known_steps", lambda pixels, steps: steps.clear() or torch.zeros(3, 16, 16))
+    assert any_dataset._wrap_pillow()
+    monkeypatch.setattr(views.View, "cropped", lambda view, box: view)
+    monkeypatch.setattr(any_dataset, "_wrap_pillow", any_dataset._agrees_with_pillow)
     dataset = folder_of(files[:2], [steps()])
-    with pytest.warns(RuntimeWarning, match="a way that we don't know"):
+    with pytest.warns(RuntimeWarning, match="fast_images has no effect"):
         assert_same(list(WinTorchDL(dataset, num_workers=0, fast_images=True)), list(DataLoader(dataset)))
+
+
+@pytest.mark.filterwarnings("ignore:fast_images has no effect")
+def test_a_cached_function_and_other_code_get_stocks_pixels(files, tmp_path):
+    Image.open(files[0]).resize((1200, 900)).save(large := tmp_path / "large.jpg")
+    expected = small(large)
+    assert not np.array_equal(shortcut(Own([large], small), fast_images=True)(0), expected)
+    assert np.array_equal(shortcut(Own([large], cached(small)), fast_images=True)(0), expected)
+    assert np.array_equal(small(large), expected)
+
+
+def test_an_items_temporary_file_isnt_stored(files, tmp_path):
+    def by_way_of_a_file(path):
+        return small(shutil.copy(path, tmp_path / "temporary.jpg"))
+
+    make = shortcut(Own(files, by_way_of_a_file), cache_images=True)
+    time.sleep(0.02)  # a file's clock may lag by that much
+    assert all(np.array_equal(make(index), small(files[index])) for index in range(3))
+    assert Store().usage()[0] == 0
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("flags", [1, 0, -1, 17], ids=["colour", "grey", "unchanged", "reduced"])
+def test_opencv_gets_its_own_pixels_from_the_store(flags, odd, files, tmp_path):
+    cv2 = pytest.importorskip("cv2")
+    paths = [shutil.copy(path, tmp_path / f"{number}{path.suffix}") for number, path in enumerate([files[0], *odd])]
+    paths = [*map(str, paths), __file__]
+
+    def read(path):
+        return cv2.imread(path, flags=flags), cv2.imdecode(np.fromfile(path, np.uint8), flags)
+
+    dataset = Own(paths, read)
+    make = shortcut(dataset, cache_images=True)
+    stock = list(map(read, paths))
+    for _ in range(3):
+        found = list(map(make, range(len(paths))))
+        assert_same(found, stock)
+        for image in found[0]:
+            assert image.flags.owndata and image.flags.c_contiguous
+            image[:] = 0
+    assert Store().usage()[0] == sum(image is not None for pair in stock for image in pair)
+    shutil.copy(files[-1], paths[0])
+    assert_same(make(0), read(paths[0]))
+    assert inspect.isbuiltin(cv2.imread) and type(cv2.imread) is type(len)
+
+
+def test_what_opencv_has_just_compressed_isnt_stored(files):
+    cv2 = pytest.importorskip("cv2")
+    dataset = Own(files, lambda path: cv2.imdecode(cv2.imencode(".jpg", cv2.imread(str(path)))[1], 1))
+    assert_same(shortcut(dataset, cache_images=True)(0), dataset[0])
+    assert Store().usage()[0] == 1
 
 
 def test_a_loader_function_that_a_worker_sets_is_used(files):
@@ -185,7 +283,10 @@ assert "fastai" not in sys.modules and not resizing.HAS_VECTORS
 
 
 @pytest.mark.program
-def test_run_has_a_flag_for_each_option_and_needs_no_avx2(photos, tmp_path):
+def test_run_has_a_flag_for_each_option_and_needs_no_avx2(files, tmp_path):
+    (photos := tmp_path / "photos").joinpath("large").mkdir(parents=True)
+    for number in range(4):
+        Image.open(files[number]).resize((1000, 750)).save(photos / "large" / f"{number}.jpg")
     (script := tmp_path / "train.py").write_text(SCRIPT)
     command = "-m", "winloaders", "run", "--fast-images", "--cache-images", script, photos
     result = run_python(*command, env={**os.environ, "ATEN_CPU_CAPABILITY": "default"})

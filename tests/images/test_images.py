@@ -213,7 +213,7 @@ def test_only_what_draws_nothing_is_kept_finished(fast, files, tmp_path):
     valid = loaders(files[:2], Resize(33)).valid
     valid.before_iter()
     make = shortcut(valid, fast_images=fast, cache_images=tmp_path)
-    with mock.patch.object(photos, "resize", side_effect=AssertionError), mock.patch.object(decoding, "_decode"):
+    with mock.patch.object(photos, "resize", side_effect=AssertionError), mock.patch.object(decoding, "decode"):
         assert make(0)[0].shape == (3, 33, 33)
     with valid.dataset.set_split_idx(0):  # as `tta` does
         assert_same(outcomes(make, valid, seeds=2), outcomes(shortcut(valid, fast_images=fast), valid, seeds=2))
@@ -310,7 +310,7 @@ def test_every_strategy_gives_the_same_pixels_and_shares_the_cache(files, witnes
     for strategy in WORKERS:
         assert_same(run(strategy, fast_images=True), fast)
         assert_same(run(strategy, fast_images=True, cache_images=tmp_path / strategy), fast)
-        with mock.patch.object(decoding, "_decode", wraps=decoding._decode) as decode:
+        with mock.patch.object(decoding, "decode", wraps=decoding.decode) as decode:
             assert_same(run("serial", fast_images=True, cache_images=tmp_path / strategy), fast)
         assert not any(call.args[0].filename for call in decode.call_args_list)  # only the shortcuts' own test photo
 

@@ -10,7 +10,7 @@ the first hits of each epoch are computed again, and if one differs, all of the 
 # %% auto #0
 __all__ = ['FIRST_HITS', 'RECHECK', 'PAUSE_SECONDS', 'MOST_UNACCOUNTED', 'QUICK_SECONDS', 'Function', 'Cached', 'cached']
 
-# %% ../../nbs/api/cache/cached.ipynb #08df410b
+# %% ../../nbs/api/cache/cached.ipynb #3ac09705
 import os
 import pickle
 import threading
@@ -37,6 +37,7 @@ from ..core.check.fingerprints import fingerprint
 from ..core.epoch.epoch import is_loading
 from ..core.job.clock import clock
 from ..core.job.seeding import GLOBAL_GENERATORS, default_generators, get_state, preserved
+from ..core.job.shortcuts import with_shortcuts
 from ..core.job.thread_rng import own_generators
 from ..core.system.file_versions import wait_until_settled
 from ..core.system.machine import WORKER_VARIABLE
@@ -343,7 +344,7 @@ class _CachedCall:
     def _not_cached(self, why: str, fix: str) -> None:
         self._tally.warn(f"The results of {self._name} aren't cached, since {why}. {fix}")
 
-# %% ../../nbs/api/cache/cached.ipynb #d6f9a9b3
+# %% ../../nbs/api/cache/cached.ipynb #8827407c
 class Cached(Registered):
     "A function whose results are kept in the store."
 
@@ -355,7 +356,8 @@ class Cached(Registered):
         self._pure = pure
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _CachedCall(Call(self.__wrapped__, args, kwargs), self._check, self._pure).result()
+        call = _CachedCall(Call(self.__wrapped__, args, kwargs), self._check, self._pure)
+        return with_shortcuts(None, call.result)  # what is stored must not depend on `fast_images`
 
     def __reduce_ex__(self, protocol: object) -> str | tuple[Any, ...]:
         return self.__qualname__ if is_importable(self) else _recipe(self, Registered(self.__wrapped__))

@@ -61,7 +61,7 @@ def _does_nothing(loader: DataLoader, name: str) -> bool:
     hook = vars(loader).get(name)
     return not hook.fs if type(hook) is Pipeline else not overrides(loader, name)
 
-# %% ../../nbs/api/for_fastai/job.ipynb #5d708aea
+# %% ../../nbs/api/for_fastai/job.ipynb #4255fb16
 class LoaderJob(Job):
     "The work of a fastai loader."
 
@@ -73,6 +73,7 @@ class LoaderJob(Job):
         self.regroups = overrides(loader, "chunkify")
         stacked = self.plain_collation and not (self.regroups or loader.prebatched)
         self.images, self.why_no_images = features.fastai_images(loader, options or Options(), stacked)
+        self.shortcuts = features.image_shortcuts(options)
         picks = any(is_patch(getattr(step, "__func__", step)) for step in (loader.get_idxs, loader.shuffle_fn))
         self.own_sampler = picks or overrides(loader, "sample")
         makes = overrides(loader, "do_item") or overrides(loader, "create_item")
@@ -92,6 +93,9 @@ class LoaderJob(Job):
             self.why_not_split = "The dataset can only be iterated, so it can't be split between workers."
 
     def make_item(self, index: Any) -> Any:
+        return self.shortcuts.make(self._item, index) if self.shortcuts else self._item(index)
+
+    def _item(self, index: Any) -> Any:
         if self.images is None:
             item = self.loader.do_item(index)
         else:

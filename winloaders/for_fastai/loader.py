@@ -83,7 +83,7 @@ def _spare_cores(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
 
 _END = object()
 
-# %% ../../nbs/api/for_fastai/loader.ipynb #8bd4df29
+# %% ../../nbs/api/for_fastai/loader.ipynb #ab0d357c
 class EngineMixin(ResumableLoader, PicklesAsStock):
     """Makes a fastai loader load through the engine.
 
@@ -162,7 +162,7 @@ class EngineMixin(ResumableLoader, PicklesAsStock):
             return stock(samps)
         job = self._as_job()
         loader = working_part(self)
-        features.warn_of_idle_fastai_options(job, planner)
+        features.warn_of_image_problems(planner, makes_own_batches=bool(job.why_not_split or planner.why_zero))
         serial_plan = plan_without_engine(planner, job)
         wants_workers = not _peeking() and loader.n != 1  # `predict` loads one item
         if wants_workers:
@@ -176,7 +176,8 @@ class EngineMixin(ResumableLoader, PicklesAsStock):
         # A peek is no epoch, and the batches of the user's `create_batches` are counted in `__iter__`.
         start = FastaiEpochStart(self) if _peeking() or self._hides_create_batches else self._epoch_start
         own_cuts = job.regroups or overrides(loader, "create_batches")
-        return to_the_user(planner, start.batches(loader, samps, load, own_cuts), peeks=_peeking())
+        batches = to_the_user(planner, start.batches(loader, samps, load, own_cuts), peeks=_peeking())
+        return features.warning_of_idle_options(batches, job, planner)
 
     def one_batch(self) -> Any:
         self._epoch_start.before_peek()

@@ -231,7 +231,7 @@ def _shared_seed(loader: DataLoader[Any]) -> int:
     group = torch.distributed.new_group(backend="gloo") if distributed else None
     return dataloader._share_dist_seed(loader.generator, group)
 
-# %% ../../nbs/api/for_torch/iterator.ipynb #92e83746
+# %% ../../nbs/api/for_torch/iterator.ipynb #a820cc4f
 def _epoch(
     loader: DataLoader[Any], planner: Planner, start: EpochStart, drawn: _Sampled, setup: Setup
 ) -> Iterator[Any]:
@@ -242,7 +242,7 @@ def _epoch(
     # torch's workers seed the global generators from the loader's seed, and a loader's own generator is meant for that.
     start.seeds.follows_globals = planner.replaces_zero or not (planner.had_workers or loader.generator)
     batches = _batches(loader, planner, job, sampled, cursor, turns, start.seeds, drawn.lead or math.inf)
-    yield from to_the_user(planner, start.count(batches, turns))
+    yield from features.warning_of_idle_options(to_the_user(planner, start.count(batches, turns)), job, planner)
 
 
 def _batches(
@@ -260,7 +260,7 @@ def _batches(
     here = plan_without_engine(planner, job)
     if here:
         planner.usage.plan = here
-    features.warn_of_idle_folder_options(job, planner)
+    features.warn_of_image_problems(planner, makes_own_batches=False)
     if not job.on_error.skips:
         warn_if_nothing_skips(planner, "A stream can't go on after an error.")
     elif here:

@@ -43,7 +43,7 @@ def _inner_epochs(dataset: Any) -> list[Any]:
     kinds = LoaderIterator, dataloader._BaseDataLoaderIter
     return [part for part in variables_of(whole_dataset(dataset)).values() if issubclass(type(part), kinds)]
 
-# %% ../../nbs/api/for_torch/job.ipynb #58c8d87d
+# %% ../../nbs/api/for_torch/job.ipynb #648ca621
 class TorchJob(Job):
     "The work of a torch loader over an indexed dataset. With `__getitems__`, a batch's indices count as one item."
 
@@ -52,10 +52,7 @@ class TorchJob(Job):
         self.on_error = features.error_policy(options)
         skips_errors = self.on_error.skips
         self.drop_last = loader.drop_last or bool(getattr(loader.batch_sampler, "drop_last", False))
-        self.images = None
-        self.why_no_images = ""
-        if options and (options.fast_images or options.cache_images):
-            self.images, self.why_no_images = features.folder_images(self.dataset, options)
+        self.shortcuts = features.image_shortcuts(options)
         self.collate_fn = loader.collate_fn
         self.batched = loader._auto_collation
         self.at_once = self.batched and _fetches_batches(self.dataset) and not skips_errors
@@ -77,8 +74,9 @@ class TorchJob(Job):
         return map(list, sampled) if self.batched and not self.at_once else ([indices] for indices in sampled)
 
     def make_item(self, index: Any) -> Any:
-        if self.images:
-            return self.images.make_item(index)
+        return self.shortcuts.make(self._item, index) if self.shortcuts else self._item(index)
+
+    def _item(self, index: Any) -> Any:
         return self.dataset.__getitems__(index) if self.at_once else self.dataset[index]
 
     def make_batch(self, items: list[Any]) -> Any:

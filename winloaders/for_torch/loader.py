@@ -32,7 +32,7 @@ from ..options import Options, resolve, shows_options
 # %% ../../nbs/api/for_torch/loader.ipynb #3a3e55c8
 Item = TypeVar("Item", covariant=True)
 
-# %% ../../nbs/api/for_torch/loader.ipynb #7b569d0e
+# %% ../../nbs/api/for_torch/loader.ipynb #63270465
 class WinTorchDL(ResumableLoader, TimesWorkers, PicklesAsStock, DataLoader[Item]):
     "A torch `DataLoader` that loads in parallel on every OS."
 
@@ -120,7 +120,9 @@ class WinTorchDL(ResumableLoader, TimesWorkers, PicklesAsStock, DataLoader[Item]
         return features.benchmark(self, strategies, counts, seconds, model)
 
     def _image_advice(self, stage: str) -> str:
-        return features.folder_suggestion(self.dataset, self._planner.options, stage)
+        job = TorchJob(self)
+        index = next(iter(job.groups(iter(self._index_sampler))))[0]
+        return features.torch_suggestion(job, index, self._planner.options, stage)
 
     def _as_pickled(self) -> tuple[type, dict[str, Any]]:
         state = {name: value for name, value in _own_variables(self).items() if name != "_planner"}

@@ -9,7 +9,7 @@ Where those are spawned, [spawn is mended](../run/own_processes.html) for them."
 # %% auto #0
 __all__ = ['our_iterator', 'own_iterator']
 
-# %% ../../nbs/api/for_torch/own_iterator.ipynb #16faac6a
+# %% ../../nbs/api/for_torch/own_iterator.ipynb #f5f3b12a
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,9 +22,8 @@ from ..core.planning.announcements import announce_loss_of_workers
 from ..core.planning.plan import serial_plan
 from ..core.planning.planner import Planner
 from .iterator import TorchBatches
-from .job import TorchJob
 
-# %% ../../nbs/api/for_torch/own_iterator.ipynb #54fe8733
+# %% ../../nbs/api/for_torch/own_iterator.ipynb #5673f9f5
 _building: dict[int, Planner] = {}  # by the `id` of each loader whose own `_get_iterator` is running
 
 
@@ -69,5 +68,5 @@ def own_iterator(loader: DataLoader[Any], planner_of: Callable[[Any], Planner], 
     if not planner.usage.reached_engine:
         planner.release_workers()
         warn_if_nothing_skips(planner, "The loader has an iterator of its own.")
-        features.warn_of_idle_folder_options(TorchJob(loader), planner)
+        features.warn_of_image_problems(planner, makes_own_batches=True)
     return iterator

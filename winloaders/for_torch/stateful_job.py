@@ -78,7 +78,7 @@ class StateKeeper:
         "What `batch` adds to the state. Only a worker has `random_states` of its own."
         return None
 
-# %% ../../nbs/api/for_torch/stateful_job.ipynb #06f8b3ff
+# %% ../../nbs/api/for_torch/stateful_job.ipynb #21327a9e
 class StatefulJob(TorchJob):
     """The work of a torch loader whose workers have state.
 
@@ -108,8 +108,8 @@ class StatefulJob(TorchJob):
         self.iterator = None
         self._begun = False
 
-    def make_item(self, index: Any) -> Any:
-        return next(self.iterator) if self.stream else super().make_item(index)
+    def _item(self, index: Any) -> Any:
+        return next(self.iterator) if self.stream else super()._item(index)
 
     def _next_batch(self, indices: Sequence[Any]) -> Fetched:
         items = []

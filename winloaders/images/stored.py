@@ -8,7 +8,8 @@ file that is truncated or too large raises what it raises in stock."""
 # %% auto #0
 __all__ = ['store_for', 'problems_of_store', 'ImageEntry']
 
-# %% ../../nbs/api/images/stored.ipynb #6c94469a
+# %% ../../nbs/api/images/stored.ipynb #37cddfc7
+import copy
 import os
 import pickle
 import time
@@ -58,17 +59,25 @@ class _Pace:
 
 _pace = _Pace()
 
-# %% ../../nbs/api/images/stored.ipynb #8ad688af
+# %% ../../nbs/api/images/stored.ipynb #14c1d97c
 class ImageEntry:
-    "The place in `store` for what `recipe` makes of the file at `path`. Make it before the file is read."
+    """The place in `store` for what `recipe` makes of the file at `path`. Make it before the file is read.
+
+    Without a `path`, the recipe must stand for the image's bytes too."""
 
     def __init__(self, store: Store, path: Any, recipe: object) -> None:
         self._store = store
         self._path = path
-        self._version = file_version(path)
+        self._version = None if path is None else file_version(path)
         wait_until_settled(self._version)
-        self._key = "image", os.path.abspath(path), recipe
+        self._key: tuple[Any, ...] = "image", path and os.path.abspath(path), recipe
         self._settings = self._version, PIL.__version__, ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
+
+    def beside(self, recipe: object) -> "ImageEntry":
+        "The place for what another `recipe` makes of the same version of the file."
+        entry = copy.copy(self)
+        entry._key = *self._key, recipe
+        return entry
 
     def get(self) -> tuple[np.ndarray, Any] | None:
         "The array, and the details that were put with it."
@@ -90,5 +99,5 @@ class ImageEntry:
                 head = pickle.dumps((array.shape, details))
                 self._store.put(self._key, self._settings, len(head).to_bytes(8, "big"), head, array.reshape(-1).data)
 
-        if self._version and file_version(self._path) == self._version:
+        if self._path is None or (self._version and file_version(self._path) == self._version):
             _pace.keep(write, pixels)
