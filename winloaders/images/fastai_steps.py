@@ -9,7 +9,7 @@ have there. Nothing in the user's loader is changed."""
 # %% auto #0
 __all__ = ['ImageSteps']
 
-# %% ../../nbs/api/images/fastai_steps.ipynb #2fd6a367
+# %% ../../nbs/api/images/fastai_steps.ipynb #6c80eacb
 import copy
 import io
 from collections.abc import Callable, Iterator
@@ -39,7 +39,7 @@ from ..for_fastai.users_patches import name_of_step, overrides
 from .decoding import Pixels, Shrinking, read, reduction_of
 from .fastai_columns import category, created_by, only_looks_up, source_of, steps_of
 from .fastai_image import KINDS, Photo, photo, shrinking_of
-from .resizing import HAS_VECTORS, write_test_photo
+from .resizing import HAS_VECTORS, NEAR_ENOUGH, write_test_photo
 from .stored import ImageEntry
 from .unpatched import changed_in, has_own_code, is_stock
 
@@ -92,9 +92,9 @@ def _as_tensor(part: Any) -> Any:
 _RESIZERS = (Resize, RandomResizedCrop)
 _BYSTANDERS = (AddMaskCodes, BBoxLabeler, PointScaler)  # these read at most an image's size
 
-# %% ../../nbs/api/images/fastai_steps.ipynb #7a2df4a2
+# %% ../../nbs/api/images/fastai_steps.ipynb #838103d8
 _LABELS = (TensorCategory, TensorMultiCategory, torch.Tensor, int, float, str)
-_MAKERS = fastai.__version__, str(torch.__version__), HAS_VECTORS  # on which a finished image depends
+_MAKERS = fastai.__version__, str(torch.__version__), HAS_VECTORS, NEAR_ENOUGH  # on which a finished image depends
 
 
 def _is_labelled_photo(item: Any) -> bool:

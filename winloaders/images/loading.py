@@ -117,7 +117,7 @@ def _restore(file: Any, array: np.ndarray, changes: Any) -> Any:
     file.im = Image.frombytes(file.mode, file.size, array.tobytes()).im
     return Image.Image.load(file)  # which gives the core its palette
 
-# %% ../../nbs/api/images/loading.ipynb #f971baeb
+# %% ../../nbs/api/images/loading.ipynb #87f6dcd9
 def _with_source(file: Any, source: Source) -> LazyPixelAccess:
     make_lazy(file, View.of(source))
     return LazyPixelAccess(file)
@@ -131,8 +131,12 @@ def _put_off(file: Any, entry: ImageEntry | None) -> Any:
     file.fp.seek(0)
     data = bytes(file.fp.read())
     size = tuple(file.size)
-    if not with_shortcuts(None, is_whole, data, size):
-        return None
+    mark = entry and entry.beside("is whole")
+    if not (mark and mark.get()):
+        if not with_shortcuts(None, is_whole, data, size):
+            return None
+        if mark:
+            mark.put(np.zeros(1, np.uint8), pixels=0)
     _leave_as_loaded(file)
     return _with_source(file, UndecodedJpeg(data, size, file.mode, entry))
 

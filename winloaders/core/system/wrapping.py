@@ -15,7 +15,7 @@ from typing import Any
 
 from wrapt import FunctionWrapper
 
-# %% ../../../nbs/api/core/system/wrapping.ipynb #2b2d1246
+# %% ../../../nbs/api/core/system/wrapping.ipynb #78916cd1
 class Wrapped:
     """Wraps some functions for as long as any thread is inside one of its blocks.
 
@@ -29,6 +29,7 @@ class Wrapped:
         self._lock = threading.RLock()
         self._users = 0
         self._originals: list[Any] = []
+        self._wrappers: list[Any] = []
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
@@ -36,9 +37,12 @@ class Wrapped:
         with self._lock:
             self._users += 1
             if self._users == 1:
-                self._originals = [getattr(owner, name) for owner, name in self._places]
-                for (owner, name), original in zip(self._places, self._originals):
-                    setattr(owner, name, FunctionWrapper(original, self._wrapper))
+                originals = [getattr(owner, name) for owner, name in self._places]
+                if list(map(id, originals)) != list(map(id, self._originals)):  # or the last wrappers serve again
+                    self._wrappers = [FunctionWrapper(original, self._wrapper) for original in originals]
+                    self._originals = originals
+                for (owner, name), wrapper in zip(self._places, self._wrappers):
+                    setattr(owner, name, wrapper)
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
