@@ -1,6 +1,8 @@
 """The limits: jobs too small for workers, the most that the main process can take, and work that can't overlap."""
 
 import hashlib
+import subprocess
+import sys
 import time
 import warnings
 from argparse import Namespace
@@ -9,13 +11,15 @@ from typing import Any
 
 import contenders
 import numpy as np
+import psutil
 import torch
 import workloads
 from fastai.data.core import TfmdDL
 from fastai.vision.augment import Resize
-from measure import Tables, epochs, interleaved, seconds
+from measure import Tables, epochs, interleaved, seconds, summary
 from PIL import Image
 
+import winloaders
 from winloaders import WinDataLoaders, WinTorchDL, WorkerFallbackWarning
 
 
@@ -83,6 +87,89 @@ def in_step(given: Namespace, source: workloads.Source) -> Tables:
         "a sampler in step, items that sleep 10 ms, items/s",
         epochs({"stock serial": stock, **named}, given.repeats)[0],
     )
+
+
+def busy(given: Namespace, source: workloads.Source) -> Tables:
+    """A first epoch from a cold start, while another program keeps every core busy."""
+
+    class Slow:  # which travels by value, so that the workers import torch and not all of this benchmark
+        def __len__(self) -> int:
+            return count
+
+        def __getitem__(self, index: int) -> int:
+            time.sleep(0.05)
+            return index
+
+    count, shares = source.count(600, least=8), []
+    loops = [subprocess.Popen([sys.executable, "-c", _BUSY_LOOP]) for _ in range(psutil.cpu_count() or 1)]
+    try:
+        for _ in range(given.repeats):
+            winloaders.shutdown()
+            loader = WinTorchDL(Slow(), 8, strategy="spawn", num_workers=4)
+            batches = len(list(loader))
+            shares.append(100 * loader._planner.usage.from_workers / batches)
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
+    yield f"a first epoch of {count} items of 50 ms on a busy machine, %", {"from 4 workers": summary(shares)}
+
+
+_BUSY_LOOP = "import time; end = time.time() + 600\nwhile time.time() < end: pass"
+
+_LARGE_ITEMS = """
+import sys, threading, time, psutil, torch
+
+class Volumes:
+    def __len__(self):
+        return int(sys.argv[2])
+
+    def __getitem__(self, index):
+        return torch.rand(int(sys.argv[3]) // 4), index
+
+def used():
+    return psutil.virtual_memory().total - psutil.virtual_memory().available
+
+def watch():
+    while True:
+        peak[0] = max(peak[0], used())
+        time.sleep(0.01)
+
+if __name__ == "__main__":
+    before, peak = used() - psutil.Process().memory_full_info().uss, [0]
+    threading.Thread(target=watch, daemon=True).start()
+    keywords = {"batch_size": 4, "num_workers": int(sys.argv[4])}
+    if sys.argv[1].startswith("stock"):
+        loader = torch.utils.data.DataLoader(Volumes(), **keywords, multiprocessing_context=sys.argv[1].split()[1])
+    else:
+        from winloaders import WinTorchDL
+
+        loader = WinTorchDL(Volumes(), **keywords, strategy=sys.argv[1])
+        loader.start_workers()
+    for _ in range(2):
+        for batch in loader:
+            time.sleep(float(sys.argv[5]))
+    print((peak[0] - before) / 2**20)
+"""
+
+
+def large_items(given: Namespace, source: workloads.Source) -> Tables:
+    """The peak memory of the whole machine over two epochs, each in a program of its own."""
+    script, size = source.scratch / "large_items.py", source.count(50_000_000)
+    script.write_text(_LARGE_ITEMS)
+
+    def peak(row: str, step: float) -> float:
+        command = [sys.executable, script, row, *map(str, (source.count(48, least=8), size, given.workers, step))]
+        return float(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+
+    rows = ["stock fork", "fork"] * (sys.platform == "linux") + ["stock spawn", "spawn"]
+    rows = [row for row in rows if row in (given.rows or [row])] or rows[:1]
+    for step in 0, 0.6 * source.size:  # the loop is quicker than the workers, or slower
+        trials = {row: partial(peak, row, step) for row in rows}
+        yield (
+            f"peak memory with items of {size / 1e6:g} MB and steps of {step:g} s, MiB",
+            interleaved(trials, given.repeats),
+        )
 
 
 class _Captioned:

@@ -23,7 +23,7 @@ from fastai.tabular.all import Categorify, TabularDataLoaders
 from fastai.vision.all import Learner, aug_transforms, resnet18
 from image_suites import awkward, filling, folders, images, own_datasets, quality, validation
 from keeping_suites import checkpoints, hits
-from limit_suites import ceiling, fallback, in_step, small
+from limit_suites import busy, ceiling, fallback, in_step, large_items, small
 from measure import Tables, first_batch_wait, interleaved, items_per_second, seconds, summary
 from torch import nn
 
@@ -232,7 +232,7 @@ ALL = {
     suite.__name__: suite
     for suite in (
         *(steady, images, validation, folders, own_datasets, awkward, filling, quality),
-        *(small, ceiling, in_step, fallback),
+        *(small, ceiling, in_step, fallback, busy, large_items),
         *(hits, checkpoints),
         *(waits, fit, tables, memory, records, overhead, gpu),
     )

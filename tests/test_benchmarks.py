@@ -20,6 +20,8 @@ TITLES = {
     "ceiling": "only sleep",
     "in_step": "a sampler in step",
     "fallback": "can't be pickled",
+    "busy": "on a busy machine",
+    "large_items": "peak memory",
     "hits": "ms for a hit",
     "checkpoints": "ResumeCallback with",
     "waits": "first batch of a later epoch",

@@ -25,6 +25,7 @@
 - `winloaders.core.epoch.seeds`: An epoch's seeds, which follow the program's own seeding
 - `winloaders.core.epoch.stalls`: Say which item the main process is stuck on
 - `winloaders.core.inspection.bulk`: Long containers that hold only data
+- `winloaders.core.inspection.contents`: Is a long container exactly as it was, to any depth?
 - `winloaders.core.inspection.digest`: Are two values the same?
 - `winloaders.core.inspection.graph`: Everything that a job can reach, and the path to any of it
 - `winloaders.core.inspection.paths`: Name an object of a job as the user would write it

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from .planning.plan import WorkerPlan, serial_plan
 
-# %% ../../nbs/api/core/usage.ipynb #6b39cec0
+# %% ../../nbs/api/core/usage.ipynb #9102db41
 BYPASSED = serial_plan("Its class has an iterator of its own, which bypasses winloaders. Any workers are its own.")
 
 
@@ -32,6 +32,11 @@ class Usage:
     drew: bool = False  # items that we seeded have drawn random numbers
     length: int | None = None  # of an epoch, in batches
     _before_epoch: int = 0  # the batches of earlier ones
+
+    @property
+    def keeps_the_loop_waiting(self) -> bool:
+        "Has a fifth of the program's time with it, or more, gone on waiting for batches?"
+        return self.waited >= self.in_loop / 4
 
     def begin(self, loader: Any) -> None:
         "An epoch of `loader` has come to the engine."

@@ -6,7 +6,7 @@
 __all__ = ['MODEL', 'BATCH_STEPS', 'size_of', 'Stages', 'time_stages', 'time_model', 'no_option', 'advice', 'shares_text',
            'plot_shares']
 
-# %% ../../nbs/api/profiling/stages.ipynb #a78f5e20
+# %% ../../nbs/api/profiling/stages.ipynb #a048ae8c
 import copy
 import time
 from collections import Counter
@@ -24,11 +24,11 @@ from ..core.job.job import Job
 from ..core.job.seeding import on_one_torch_thread
 from ..core.planning.plan import WorkerPlan
 from ..core.system.accelerator import started_accelerator
-from ..core.system.machine import Machine
+from ..core.system.machine import Machine, seconds_waited
 from ..core.workers.transport import Inbox, Outbox, ReplyTable
 from ..for_torch.job import TorchJob
 
-# %% ../../nbs/api/profiling/stages.ipynb #8d2b1d4d
+# %% ../../nbs/api/profiling/stages.ipynb #e92689e8
 def size_of(batch: Any) -> int:
     "The length of the first array in `batch`."
     first = next((part for part in tree_leaves(batch) if getattr(part, "shape", None)), None)
@@ -44,7 +44,7 @@ class _Stopwatch:
 
     def __init__(self) -> None:
         self.seconds: Counter[str] = Counter()
-        self.idle: Counter[str] = Counter()
+        self.cpu: Counter[str] = Counter()
         self._began = time.perf_counter(), time.process_time()
 
     def lap(self, name: str) -> None:
@@ -54,7 +54,7 @@ class _Stopwatch:
         wall = time.perf_counter() - self._began[0]
         cpu = time.process_time() - self._began[1]
         self.seconds.update({name: wall})
-        self.idle.update({name: wall - cpu})
+        self.cpu.update({name: cpu})
         self._began = time.perf_counter(), time.process_time()
 
     def milliseconds(self, items: float) -> dict[str, float]:
@@ -70,7 +70,7 @@ class Stages:
     waiting: set[str] = field(default_factory=set)  # the stages that mostly wait, as for storage
     batch: Any = None
 
-# %% ../../nbs/api/profiling/stages.ipynb #34593ac4
+# %% ../../nbs/api/profiling/stages.ipynb #e67c962d
 def _warm(work: Callable[[Callable[[str], None]], Any]) -> tuple[Any, _Stopwatch]:
     "The result and the times of `work`. Those of a second run, unless it is slow."
     for _ in range(2):
@@ -124,7 +124,7 @@ def time_stages(loader: Any, seconds: float, travels: bool) -> Stages:
     steps.seconds.pop("", None)
     size = size_of(batch)
     loading = watch.milliseconds(size * len(items) / len(group)) | whole.milliseconds(size)
-    waiting = {name for name, idle in watch.idle.items() if idle > watch.seconds[name] / 2}
+    waiting = {name for name, wall in watch.seconds.items() if seconds_waited(wall, watch.cpu[name]) > wall / 2}
     return Stages(loading, steps.milliseconds(size), waiting, finished)
 
 

@@ -15,8 +15,10 @@ Items that write files are made once, so there is no probe and no trial for them
 # %% auto #0
 __all__ = ['Sample', 'Check', 'settle_difference']
 
-# %% ../../../nbs/api/core/check/first_items.ipynb #9cbdcab0
+# %% ../../../nbs/api/core/check/first_items.ipynb #ae382566
+import itertools
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain
@@ -32,7 +34,7 @@ from ..epoch.epoch import Attempt, Epoch
 from ..job.job import Task
 from ..planning.causes import INHERITING, RuledOut, depends_on_order, zero_stays
 from ..planning.plan import Cost
-from ..system.machine import idle_seconds
+from ..system.machine import idle_seconds, seconds_waited
 from ..workers.executor import Executor
 from ..workers.spawn.executor import renew_spawned
 from ..workers.supervisor import Supervisor
@@ -89,7 +91,7 @@ class Sample:
         self.tasks.append(self._queue.peek(waiting + 1)[-1])
         return True
 
-# %% ../../../nbs/api/core/check/first_items.ipynb #008273b1
+# %% ../../../nbs/api/core/check/first_items.ipynb #aa797505
 class Check:
     """Compares the workers of `supervisor` with the main process, on the next items of `epoch`.
 
@@ -172,7 +174,7 @@ class Check:
                     return verdict
             with self._executor.watching() if self.thorough else nullcontext():
                 began = time.perf_counter(), time.process_time(), idle_seconds()
-                task, made = epoch.make_here(Recorder(self.main, sample.tasks[sample.made], self._watch.of_items))
+                task, made = epoch.make_here(self._recorder(sample.tasks[sample.made]))
                 wall = wall + time.perf_counter() - began[0]
                 cpu = cpu + time.process_time() - began[1]
                 idle += idle_seconds() - began[2]
@@ -183,9 +185,29 @@ class Check:
         del sample.tasks[sample.made :]
         if self.thorough:
             self.probe = self._trial_of(list(self.probe.tasks), watched=False)  # with what the sample has shown
-            waited = min(wall - cpu, idle)  # with no core idle, the rest was a wait for the CPU, not for storage
+            waited = min(
+                seconds_waited(wall, cpu), idle
+            )  # with no core idle, the rest was a wait for the CPU, not for storage
             self._measure(item_seconds, busy=1 - waited / wall if wall > 0.05 else 1)
         return verdict
+
+    def _recorder(self, task: Task) -> Recorder:
+        """What records the main process's items of `task`.
+
+        A thorough check must know which item wrote what. Otherwise it is enough to tell the probe's items from the
+        rest of a batch, whose writes are then looked for once."""
+        apart = len(self.probe.tasks[0].indices)
+        if self.thorough or not task.collate or len(task.indices) <= apart + 1:
+            return Recorder(self.main, task, self._watch.of_items)
+        made = itertools.count(1)
+
+        def writes_of(indices: Sequence[Any]) -> list[Write]:
+            number = next(made)
+            if number <= apart:
+                return self._watch.of_items(indices)
+            return self._watch.of_items(task.indices) if number >= len(task.indices) else []
+
+        return Recorder(self.main, task, writes_of)
 
     def verify(self) -> Verdict | Difference:
         "Compare a worker's items with the sample."

@@ -41,7 +41,7 @@ from ..writes.hiding import Hidden
 from ..writes.main_process import Watch
 from ..writes.places import Write
 
-# %% ../../../nbs/api/core/epoch/epoch.ipynb #df243855
+# %% ../../../nbs/api/core/epoch/epoch.ipynb #464ad561
 Results = Generator[tuple[Task, TaskResult], None, None]
 Attempt = Generator[Any, None, Verdict]
 _KEEPS_A_CONNECTION = against_fork("Making an item opens a connection and keeps it, which forked workers would share.")
@@ -101,7 +101,7 @@ class Epoch:
 
     def rescan(self, quick: bool = False) -> None:
         "Walk the job again, as it is now. A `quick` walk takes bulk data on trust, which only serial loading may."
-        self.graph = ObjectGraph(self.job, bulk=Bulk(self.planner.bulk if quick else ()))
+        self.graph = ObjectGraph(self.job, bulk=Bulk(self.planner.bulk) if quick else Bulk(remembers=True))
         self.planner.bulk = self.graph.bulk.found
         generators = self.graph.generators()
         self._generators = len(generators) if self._generators is None else self._generators
@@ -252,7 +252,7 @@ def _close_generators() -> None:
         with suppress(ValueError):  # it is running on another thread
             generator.close()
 
-# %% ../../../nbs/api/core/epoch/epoch.ipynb #99088ab3
+# %% ../../../nbs/api/core/epoch/epoch.ipynb #c2c8d1be
 @closed_at_exit
 def with_fallback(epoch: Epoch, attempt: Callable[[Executor | None, int], Attempt]) -> Generator[Any, None, None]:
     """Run `attempt(executor, workers)` with the best strategy that the findings leave, until the epoch is done.
@@ -260,9 +260,13 @@ def with_fallback(epoch: Epoch, attempt: Callable[[Executor | None, int], Attemp
     An attempt yields results for as long as it can, and returns a verdict. That joins the findings, and the next
     attempt takes over at the front of the queue. A serial plan has no executor."""
     planner = epoch.planner
+    may_be_outdated = epoch.sampler_may_write  # the user's code has run since the walk
     while True:
         if epoch.graph.bulk.assumed and not planner.stays_serial:
             epoch.rescan()
+        elif may_be_outdated and not planner.stays_serial:
+            for plain in epoch.graph.bulk.found:
+                plain.is_unchanged()
         epoch.prepare_snapshot()
         if epoch.made_generator:
             epoch.pause = "An item made a random generator, which can only be seeded from the next epoch on."
@@ -276,6 +280,7 @@ def with_fallback(epoch: Epoch, attempt: Callable[[Executor | None, int], Attemp
         except RuledOut as ruled_out:
             verdict = FallBack(ruled_out.cause)
         planner.learn(verdict)
+        may_be_outdated = isinstance(verdict, Accept)
         if not isinstance(verdict, Accept):
             epoch.rescan()
         elif not epoch.queue.peek(1):

@@ -8,7 +8,7 @@ it is handed out."""
 # %% auto #0
 __all__ = ['pinner', 'pinned', 'pin_answer']
 
-# %% ../../../nbs/api/core/epoch/pinning.ipynb #15889729
+# %% ../../../nbs/api/core/epoch/pinning.ipynb #21f55df9
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -18,9 +18,10 @@ from torch.utils.data import _utils
 
 from ..check.requests import Reply
 from ..job.job import TaskResult
+from ..job.seeding import on_one_torch_thread
 from ..system.accelerator import available_accelerator, started_accelerator
 
-# %% ../../../nbs/api/core/epoch/pinning.ipynb #e6318820
+# %% ../../../nbs/api/core/epoch/pinning.ipynb #b07843b0
 def pinner(pin_memory: bool) -> Callable[[Any], Any] | None:
     "torch's function that pins a batch, for the calling thread's GPU; `None` if there is nothing to do."
     kind = available_accelerator() if pin_memory else ""
@@ -49,4 +50,4 @@ def pin_answer(pin: Callable[[Any], Any], answer: Any) -> None:
     made = answer.result if isinstance(answer, Reply) and answer.intact else answer
     if isinstance(made, TaskResult) and made.collated:
         with suppress(Exception):  # the training thread tries again, and raises it
-            pinned(made, pin)
+            on_one_torch_thread(pinned, made, pin)  # as torch does, or each owner would start a pool of threads

@@ -9,7 +9,7 @@ out."""
 # %% auto #0
 __all__ = ['Outcomes', 'Prefetcher']
 
-# %% ../../../nbs/api/core/epoch/prefetch.ipynb #b8710717
+# %% ../../../nbs/api/core/epoch/prefetch.ipynb #8115a057
 import time
 from collections.abc import Generator, Sequence
 
@@ -21,12 +21,13 @@ from ..check.verdicts import Accept, Verdict
 from .epoch import Epoch
 from ..job.job import Task, TaskResult
 from ..workers.supervisor import Supervisor
+from ..workers.transport import HUGE
 from ..writes.places import Write
 
 # %% ../../../nbs/api/core/epoch/prefetch.ipynb #cef38c41
 Outcomes = Generator[tuple[Task, TaskResult], None, Verdict | Difference]
 
-# %% ../../../nbs/api/core/epoch/prefetch.ipynb #bb548c1d
+# %% ../../../nbs/api/core/epoch/prefetch.ipynb #e8b97891
 class Prefetcher:
     """Keeps the workers of `supervisor` a few tasks ahead.
 
@@ -54,7 +55,7 @@ class Prefetcher:
                 self._share_out(queue.peek(skip + 1)[skip:], size)
         if not queue.lead:
             self._share_out_in_step(queue.next_batch()[skip:], size)
-        ahead = skip + self._epoch.job.prefetch * size + 1
+        ahead = skip + self._batches_for_each() * size + 1
         if queue.lead and not queue.at_end:
             coming = queue.peek(ahead + 2)
             if len(coming) > ahead and queue.at_end:
@@ -63,6 +64,12 @@ class Prefetcher:
         requests = list(self._requests.values())
         self._supervisor.want(requests)
         return requests
+
+    def _batches_for_each(self) -> int:
+        "How many to order ahead from each worker. One less of huge ones, since its block holds a copy of another."
+        cost = self._epoch.planner.cost
+        is_huge = cost and cost.size >= HUGE and self._executor.traits.results_travel
+        return max(1, self._epoch.job.prefetch - 1) if is_huge else self._epoch.job.prefetch
 
     def results(self) -> Outcomes:
         "The results of the remaining tasks, up to the first that can't be handed out."

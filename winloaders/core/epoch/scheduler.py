@@ -9,7 +9,7 @@ the queue."""
 # %% auto #0
 __all__ = ['Scheduler']
 
-# %% ../../../nbs/api/core/epoch/scheduler.ipynb #cc0a663b
+# %% ../../../nbs/api/core/epoch/scheduler.ipynb #01567636
 import math
 from collections.abc import Generator
 from contextlib import closing
@@ -30,12 +30,12 @@ from ..planning.causes import ALL_WORKERS, Cause, RuledOut, depends_on_order, ze
 from ..system.machine import Machine
 from ..workers.executor import Executor
 from ..workers.recovery import Crashed
-from ..workers.spawn.executor import spawned_are_importing
+from ..workers.spawn.executor import feed_starved_spawned, spawned_are_importing
 from ..workers.supervisor import Supervisor
 from ..writes.changes import Changes
 from ..writes.main_process import Watch
 
-# %% ../../../nbs/api/core/epoch/scheduler.ipynb #a464f9c2
+# %% ../../../nbs/api/core/epoch/scheduler.ipynb #72f42094
 def _main_goes_on(epoch: Epoch, supervisor: Supervisor, thorough: bool) -> bool:
     "Should the main process make the next task? It does so for the first batch of all, and while workers import."
     if not epoch.may_make_batches:
@@ -46,7 +46,8 @@ def _main_goes_on(epoch: Epoch, supervisor: Supervisor, thorough: bool) -> bool:
     # Past half way, wait for the workers, to learn in this epoch whether their stand-ins rule them out.
     if thorough and supervisor.executor.has_stand_ins and number >= epoch.length / 2:
         return False
-    return supervisor.executor.traits.outlives_epoch and supervisor.importing()
+    urgent = epoch.planner.usage.keeps_the_loop_waiting
+    return supervisor.executor.traits.outlives_epoch and supervisor.importing(urgent=urgent)
 
 
 def _on_snapshot(
@@ -130,7 +131,7 @@ class _Meter:
             seconds = self.seconds / self._items * epoch.queue.batch_size
             planner.cost = replace(planner.cost, seconds=seconds, batches=epoch.length)
 
-# %% ../../../nbs/api/core/epoch/scheduler.ipynb #1a78f7ed
+# %% ../../../nbs/api/core/epoch/scheduler.ipynb #f3e95045
 class Scheduler:
     """Delivers one epoch. `batches` is its one way in.
 
@@ -190,6 +191,8 @@ class Scheduler:
             while spawned_are_importing():  # no snapshot or check is of use yet
                 if not self._queue.peek(1):
                     return
+                if self._planner.usage.keeps_the_loop_waiting and feed_starved_spawned():
+                    break  # so that the others start too
                 yield epoch.make_here()
             epoch.rescan()
         yield from with_fallback(epoch, self._attempt)

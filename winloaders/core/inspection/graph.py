@@ -11,7 +11,7 @@ a message needs that. A generator's seed depends on the order in which it is fou
 # %% auto #0
 __all__ = ['SHARED_BY_DESIGN', 'PROXY', 'THREAD_QUEUES', 'QUEUES', 'Edges', 'ObjectGraph']
 
-# %% ../../../nbs/api/core/inspection/graph.ipynb #ed2f982b
+# %% ../../../nbs/api/core/inspection/graph.ipynb #d12948b0
 import gc
 import inspect
 import io
@@ -31,7 +31,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .bulk import CONTAINERS, LONG_LIST, Bulk
+from .bulk import CONTAINERS, LONG_LIST, Bulk, is_long
 from .objects import attributes_of, is_atom, loaded_types, variables_of
 from .paths import Step, assignable_steps, written_out
 from winloaders.core.inspection.user_code import (
@@ -125,7 +125,7 @@ def _can_be_seeded(generator: Any) -> bool:
         return generator.device.type == "cpu"
     return not isinstance(generator, random.SystemRandom)
 
-# %% ../../../nbs/api/core/inspection/graph.ipynb #34f35da4
+# %% ../../../nbs/api/core/inspection/graph.ipynb #89142748
 class ObjectGraph:
     """The objects that `job` can reach, or that `roots` can.
 
@@ -193,6 +193,7 @@ class ObjectGraph:
         level = [root for _, root in roots]
         pairs = [(None, root) for _, root in roots]
         distance = 0
+        plain_arrays: set[int] = set()
         while level:
             wanted = {kind for kind in set(map(type, level)) if not is_atom(kind)}
             near = self._record([pair for pair in pairs if type(pair[1]) in wanted])
@@ -205,10 +206,15 @@ class ObjectGraph:
                 self.groups.setdefault(kind, []).extend(group)
                 if self._bulk and kind in CONTAINERS:
                     group = [part for part in group if len(part) < LONG_LIST or not self._bulk.takes(part)]
+                elif self._bulk and kind is np.ndarray:
+                    plain = {id(part) for part in group if is_long(part) and self._bulk.takes(part)}
+                    plain_arrays |= plain
+                    group = [part for part in group if id(part) not in plain]
                 level.extend(self._children(kind, group, many=len(group) > _MANY))
             for part in near:
                 kind = type(part)
-                if self._all_paths or kind not in CONTAINERS or len(part) < LONG_LIST:
+                is_short = len(part) < LONG_LIST if kind in CONTAINERS else id(part) not in plain_arrays
+                if self._all_paths or is_short:
                     pairs += zip(repeat(part), self._children(kind, [part], many=len(groups.get(kind, ())) > _MANY))
 
     def _record(self, pairs: list[tuple[Any, Any]]) -> list[Any]:

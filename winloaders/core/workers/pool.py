@@ -39,7 +39,7 @@ A worker *thread* has no pipe, and no other thread: its owner makes the items it
 __all__ = ['IDLE_SECONDS', 'REST_SECONDS', 'LOW_PRIORITY_SECONDS', 'Worker', 'WorkerDied', 'Answered', 'Lost', 'Session',
            'may_take', 'WorkerOwner', 'Pool', 'stop_all']
 
-# %% ../../../nbs/api/core/workers/pool.ipynb #3baddabe
+# %% ../../../nbs/api/core/workers/pool.ipynb #9836c343
 import atexit
 import itertools
 import os
@@ -54,6 +54,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from ..system.interrupts import Guard
+from ..system.priority import is_starved
 from .messages import Failure
 
 # %% ../../../nbs/api/core/workers/pool.ipynb #9f841dd8
@@ -360,7 +361,7 @@ class WorkerOwner:
             self.session = None
         session.events.put(Answered(None, failure, self.slot))
 
-# %% ../../../nbs/api/core/workers/pool.ipynb #1736e00f
+# %% ../../../nbs/api/core/workers/pool.ipynb #2b12d738
 class Pool:
     """Workers of one kind, each in a numbered slot, as `get_worker_info().id` is in torch.
 
@@ -422,6 +423,15 @@ class Pool:
         except RuntimeError as error:  # no more threads
             owner.worker.close()
             session.events.put(Lost(OSError(str(error)), owner.worker.name, owner.slot, starting=True))
+
+    def feed_starved(self) -> bool:
+        "If a starting worker gets hardly any CPU time, give all of them their usual priority. Was that so?"
+        starting = [owner for owner in list(self.owners.values()) if not owner.warm and owner.worker.pid]
+        if not any(is_starved(owner.worker.pid, time.monotonic() - owner.since) for owner in starting):
+            return False
+        for owner in starting:
+            owner.worker.restore_priority()
+        return True
 
     def stop(self, owners: list[WorkerOwner] | None = None) -> None:
         "End `owners`, or all of them, now. What they were doing goes back into its queue."

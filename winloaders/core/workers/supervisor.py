@@ -34,7 +34,7 @@ STALL_SECONDS = 60.0  # without a batch, before a warning
 class Stalled(WorkerError):
     "Workers were given a time limit, and missed it."
 
-# %% ../../../nbs/api/core/workers/supervisor.ipynb #b7db0d9e
+# %% ../../../nbs/api/core/workers/supervisor.ipynb #e5438eaa
 class Supervisor:
     """Queues requests in a session, and waits for the answers. It runs on the user's thread.
 
@@ -125,15 +125,16 @@ class Supervisor:
         "How many workers have loaded the job."
         return sum(owner.loaded.get(self.session, False) for owner in self.session.owners())
 
-    def importing(self) -> bool:
-        """Are fewer than two workers ready, since the others are still importing? It waits for any that are nearly
-        ready.
+    def importing(self, urgent: bool) -> bool:
+        """Is no worker ready, since they are still importing? It waits for one that is nearly ready.
 
-        One worker alone is no faster than the main process, which then goes on making the batches."""
+        If they are `urgent` and the machine is too busy for them, they all start at once, at the usual priority."""
         self._restore_priorities(older_than=LOW_PRIORITY_SECONDS)
+        if urgent and self.session.spare_cores and self.session.pool.feed_starved():
+            self.session.spare_cores = None
         while True:
             self.poll(0)
-            enough = min(2, self.session.size)
+            enough = min(2, self.session.size) if self._job.persistent else 1  # those take their batches in turn
             if self.verdict or self.ready() >= enough:
                 return False
             if sum(not owner.importing() for owner in self.session.owners()) < enough:

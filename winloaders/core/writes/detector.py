@@ -11,12 +11,12 @@ the smallest first. Of the rest it compares the rows of the batch, and the main 
 # %% auto #0
 __all__ = ['WriteDetector']
 
-# %% ../../../nbs/api/core/writes/detector.ipynb #71fd7cad
+# %% ../../../nbs/api/core/writes/detector.ipynb #09de35a8
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ from ..inspection.objects import loaded_types
 from .hiding import Hidden, can_hide
 from .ownership import Memory, Owner, holds_records, near_objects, places_in
 from .places import Place, State, Variables, Write, changed_keys
-from .rows import GREW, ArrayRows, ContainerRows, Rows
+from .rows import GREW, ArrayRows, CellRows, ContainerRows, Rows
 
 # %% ../../../nbs/api/core/writes/detector.ipynb #d15aada8
 _SHARED_MEMORY = ("multiprocessing.sharedctypes.SynchronizedBase", "ctypes._SimpleCData", "ctypes.Array")
@@ -56,7 +56,7 @@ def _is_bookkeeping(write: Write, private: bool, state: State) -> bool:
     "Has a library only filled a cache of its own? pandas also keeps weak references to its views."
     return private and (write.grew or write.fills or any(type(value) is weakref.ref for value in state.values()))
 
-# %% ../../../nbs/api/core/writes/detector.ipynb #66541ab8
+# %% ../../../nbs/api/core/writes/detector.ipynb #14bfdba7
 class WriteDetector:
     """Finds what has changed in the job of `graph`.
 
@@ -71,6 +71,7 @@ class WriteDetector:
         seconds: float = LOOK_SECONDS,  # For comparing bulk data whole
         hidden: Hidden | None = None,
         in_worker: bool = False,  # Only items write, so large data is only remembered in the rows that they `expect`
+        at_snapshot: bool = False,  # The graph has only just made sure of its bulk data's contents
     ) -> None:
         self._graph = graph.again(without=hidden.objects.values()) if hidden and hidden.objects else graph
         self._strict = strict
@@ -83,6 +84,7 @@ class WriteDetector:
             for place, key, _ in hidden.variables:
                 self._hidden_keys.setdefault((id(place.holder), type(place)), []).append(key)
 
+        self._plain = {id(plain.container): plain.contents if at_snapshot else None for plain in graph.bulk.found}
         bulk: list[Rows] = []
         for part, owner in near_objects(self._graph):
             self._owners[id(part)] = owner
@@ -100,20 +102,35 @@ class WriteDetector:
                 with suppress(RuntimeError):
                     rows.note(rows.blocks)
         self._slice_starts = [0] * len(self._large)
+        self._plain.clear()
 
     def _watch(self, part: Any, owner: Owner) -> Iterator[Rows]:
         "Watch the places of `part`, and give its bulk data."
         is_long = holds_records(part)
         if issubclass(type(part), np.ndarray | torch.Tensor):
             parent = type(self._graph.parents[id(part)])
-            yield ArrayRows(part, transposed=str(parent.__module__).startswith("pandas"))
+            transposed = str(parent.__module__).startswith("pandas")
+            yield ArrayRows(part, transposed)
+            if id(part) in self._plain:
+                yield self._noted_once(part, partial(CellRows, part, transposed))
         elif is_long and not (self._in_worker and owner is Owner.PRIVATE):
-            yield ContainerRows(part)
+            yield self._noted_once(part, partial(ContainerRows, part))
         for place in self._places_in(part, ""):
             if (isinstance(place, Variables) or not is_long) and self._matters(place, owner):
                 watched = _Watched(place, self._hidden_keys.get((id(part), type(place)), ()), {})
                 watched.state = watched.read()
                 self._places.append(watched)
+
+    def _noted_once(self, part: Any, make: Callable[[], ContainerRows]) -> ContainerRows:
+        "The rows of `part`. While its contents are unchanged, so is what an earlier epoch has noted of them."
+        contents = self._plain.get(id(part))
+        if not contents:
+            return make()
+        if "rows" not in contents.kept:
+            rows = make()
+            rows.note(rows.blocks)
+            contents.kept["rows"] = rows
+        return contents.kept["rows"].copy()
 
     def _places_in(self, part: Any, name: str) -> Iterable[Place]:
         # With a count, such memory is there to be changed from elsewhere. Without workers it was a plain variable.
@@ -216,7 +233,7 @@ class WriteDetector:
         holder = bulk.holder
         owner = self._owners[id(bulk.holder)]
         write = Write(self._graph.path(holder), id(holder), grew, variables=self._way_to(holder))
-        if isinstance(bulk, ContainerRows):
+        if type(bulk) is ContainerRows:
             if not (grew and owner is Owner.PRIVATE):
                 librarys = owner is Owner.PRIVATE or (grew and self._is_librarys(owner))
                 yield replace(write, stored=not grew, librarys=librarys)

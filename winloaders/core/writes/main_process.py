@@ -41,7 +41,7 @@ def _positions(files: Sequence[Any]) -> list[int | None]:
                 positions.append(file.tell())
     return positions
 
-# %% ../../../nbs/api/core/writes/main_process.ipynb #57c9dcbe
+# %% ../../../nbs/api/core/writes/main_process.ipynb #5f2af8fa
 class Watch:
     """Follows the main process's `job` from the moment of a snapshot.
 
@@ -57,7 +57,7 @@ class Watch:
         seconds = LOOK_SECONDS
         if planner.cost and planner.plan and planner.plan.num_workers:
             seconds = max(seconds, LOOK_SHARE * planner.cost.seconds / planner.plan.num_workers)
-        self._detector = WriteDetector(graph, self._strict, seconds, hidden)
+        self._detector = WriteDetector(graph, self._strict, seconds, hidden, at_snapshot=True)
         self.by_items: list[Write] = []
         self.objection: Cause | None = None  # to any workers, for one of those
         self.wrote_files = False

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MOST_KEPT_BLOCKS', 'spawned_workers', 'state_of_workers', 'machine_for_spawn', 'spawned_are_importing',
-           'renew_spawned', 'claim_spawned', 'release_spawned', 'drop_kept', 'Spawned']
+           'feed_starved_spawned', 'renew_spawned', 'claim_spawned', 'release_spawned', 'drop_kept', 'Spawned']
 
 # %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #db976d13
 import os
@@ -68,7 +68,7 @@ class _BetweenEpochs:
 
 MOST_KEPT_BLOCKS = 16  # for all loaders together, since each takes two descriptors
 
-# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #3f00fa71
+# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #57bd3f25
 class _SpawnPool:
     "The one pool of spawned workers, and what it keeps for each loader."
 
@@ -152,6 +152,11 @@ def spawned_are_importing() -> bool:
     owners = list(_spawned.pool.owners.values())
     recent = all(time.monotonic() - owner.since < LOW_PRIORITY_SECONDS for owner in owners)
     return bool(owners) and recent and not any(owner.warm or owner.finished for owner in owners)
+
+
+def feed_starved_spawned() -> bool:
+    "See `Pool.feed_starved`."
+    return _spawned.pool.feed_starved()
 
 
 def renew_spawned() -> bool:

@@ -9,7 +9,7 @@ A job is pickled anew for each epoch, since users and fastai change loaders betw
 # %% auto #0
 __all__ = ['MOST_TRIES', 'JobMessage', 'StandInUse', 'PickledJob']
 
-# %% ../../../../nbs/api/core/workers/spawn/send.ipynb #550c5f27
+# %% ../../../../nbs/api/core/workers/spawn/send.ipynb #4deddfe3
 import io
 import sys
 import types
@@ -40,7 +40,7 @@ from winloaders.core.workers.spawn.process_state import (
     settings_in,
 )
 from .unsendable import SpawnPickler, Substitutes, Unsent, library_globals
-from ....registry import per_worker_keys, start_hooks
+from ....registry import per_worker_keys, reducers, start_hooks
 
 # %% ../../../../nbs/api/core/workers/spawn/send.ipynb #c3574a88
 @dataclass
@@ -174,7 +174,7 @@ class _Pickle:
             pickler.release()
         return pickler.unsent[0].error if pickler.unsent else None
 
-# %% ../../../../nbs/api/core/workers/spawn/send.ipynb #4cecf420
+# %% ../../../../nbs/api/core/workers/spawn/send.ipynb #9c79e629
 class PickledJob:
     """A job as a spawned worker gets it: a `message`, packed `lists` and `records`, and `attachments`.
 
@@ -225,8 +225,20 @@ class PickledJob:
             classes = self._graph.bulk.classes()
             if not any(map(ObjectGraph(self._job, classes, Bulk(self._graph.bulk.found)).has, entries)):
                 with suppress(Exception):
-                    return PackedRecords(self._job, entries, classes)
+                    return self._packed_once(plain, entries, classes)
         return PackedRecords(self._job, [], [])
+
+    def _packed_once(self, plain: list[Any], entries: list[Any], classes: list[type]) -> PackedRecords:
+        "The pickle of `entries` from an earlier epoch, if each of the `plain` containers is known to be unchanged."
+        by_id = {id(found.container): found.contents for found in self._graph.bulk.found}
+        known = [contents for container in plain if (contents := by_id[id(container)])]
+        if len(known) < len(plain):
+            return PackedRecords(self._job, entries, classes)
+        made_from = [contents.token for contents in known], list(map(id, entries)), dict(reducers)
+        kept = known[0].kept
+        if kept.get("records made from") != made_from:
+            kept.update({"records": PackedRecords(self._job, entries, classes), "records made from": made_from})
+        return kept["records"]
 
     def seal(self) -> tuple[object, object]:
         "Take the snapshot of the arrays. Returns the version of the records, and of the job if workers may keep it."
