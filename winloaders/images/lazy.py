@@ -82,7 +82,7 @@ class LazyPixelAccess:
     def __setitem__(self, place: Any, colour: Any) -> None:
         self._real()[place] = colour
 
-# %% ../../nbs/api/images/lazy.ipynb #77d78596
+# %% ../../nbs/api/images/lazy.ipynb #928417ad
 def _loaded_view(image: Any) -> View | None:
     "The view of `image`, once its file has been loaded, as Pillow's method would do first."
     if vars(image).get("tile"):
@@ -161,4 +161,4 @@ def to_tensor(pic: Any) -> Any:
     view = view_of(pic) if isinstance(pic, Image.Image) else None
     if not view or torch.get_default_dtype() != torch.float32:
         return None
-    return torch.from_numpy(view.planes().astype(np.float32, order="C")).div_(255)
+    return view.planes().float().div_(255)

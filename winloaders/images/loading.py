@@ -9,7 +9,7 @@ decoding a large JPEG."""
 # %% auto #0
 __all__ = ['LEAST_TO_PUT_OFF', 'is_worth_storing', 'load_file']
 
-# %% ../../nbs/api/images/loading.ipynb #60036290
+# %% ../../nbs/api/images/loading.ipynb #9dde34f1
 import io
 import os
 import time
@@ -23,6 +23,7 @@ from wrapt import BoundFunctionWrapper
 from ..cache.store import Store
 from ..core.job.clock import clock
 from ..core.job.shortcuts import this_thread, with_shortcuts
+from ..core.system.file_versions import file_version
 from .decoding import Pixels
 from .lazy import CORE, LazyPixelAccess, make_lazy, view_of
 from .stored import ImageEntry
@@ -57,11 +58,11 @@ def _leave_as_loaded(file: Any) -> None:
         file.fp.close()
     file.fp = None
 
-# %% ../../nbs/api/images/loading.ipynb #543d37c0
+# %% ../../nbs/api/images/loading.ipynb #0d14fb25
 def is_worth_storing(path: Any) -> bool:
     "Not a file that was written during this epoch, which is likely to be an item's temporary one."
-    status = os.stat(path)
-    return not clock.epoch < max(status.st_mtime, status.st_ctime) <= time.time()
+    version = file_version(path)
+    return version is not None and not clock.epoch < max(version[1:]) / 1e9 <= time.time()
 
 
 def _entry_for(file: Any, store: Store | None) -> ImageEntry | None:

@@ -21,7 +21,7 @@ from ..core.job.shortcuts import this_thread, with_shortcuts
 from .loading import is_worth_storing
 from .stored import ImageEntry
 
-# %% ../../nbs/api/images/opencv.ipynb #94f8efb8
+# %% ../../nbs/api/images/opencv.ipynb #f55c2fa3
 _COLOUR = 1  # the default flag
 
 
@@ -45,7 +45,7 @@ def imread(filename: Any, flags: Any = _COLOUR) -> Any:
     store = this_thread.shortcuts.store
     if not (store and isinstance(filename, str | os.PathLike) and type(flags) is int):
         return None
-    if not (os.path.isfile(filename) and is_worth_storing(filename)):
+    if not is_worth_storing(filename):
         return None
     entry = ImageEntry(store, filename, (*_recipe("imread", flags), type(filename).__name__))
     return _from_store(entry, lambda: sys.modules["cv2"].imread(filename, flags))

@@ -9,11 +9,12 @@ and how small that may be decoded."""
 # %% auto #0
 __all__ = ['TURNS', 'Source', 'UndecodedJpeg', 'Turn', 'View']
 
-# %% ../../nbs/api/images/views.ipynb #14325ab5
+# %% ../../nbs/api/images/views.ipynb #9ac01619
 import io
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from PIL import Image
 
 from ..core.job.shortcuts import with_shortcuts
@@ -103,7 +104,7 @@ TURNS = {
 }
 _METHODS = {turn: method for method, turn in TURNS.items()}
 
-# %% ../../nbs/api/images/views.ipynb #6f33695c
+# %% ../../nbs/api/images/views.ipynb #a29860ba
 @dataclass(frozen=True)
 class View:
     "The `box` of `source`, converted to `mode`, and then turned."
@@ -163,11 +164,10 @@ class View:
             image = image.transpose(_METHODS[self.turn])
         return image.copy() if image is whole.data else image
 
-    def planes(self) -> Any:
-        "The same as an array with the channels first, which may be the source's own memory and have any strides."
-        if self.mode != self.source.mode:
-            return Pixels(self.image(), self.size, {}).planes()
-        planes = self.source.pixels().crop(*self.box).planes()
-        if self.turn.swaps:
-            planes = planes.swapaxes(1, 2)
-        return planes[:, :: -1 if self.turn.flips_y else 1, :: -1 if self.turn.flips_x else 1]
+    def planes(self) -> torch.Tensor:
+        "The same as a contiguous tensor with the channels first, which may be the source's own memory."
+        if self.mode != self.source.mode or self.turn.swaps:
+            return torch.from_numpy(Pixels(self.image(), self.size, {}).planes())
+        planes = torch.from_numpy(self.source.pixels().crop(*self.box).planes())
+        axes = [1] * self.turn.flips_y + [2] * self.turn.flips_x
+        return planes.flip(axes) if axes else planes

@@ -91,7 +91,7 @@ class Sample:
         self.tasks.append(self._queue.peek(waiting + 1)[-1])
         return True
 
-# %% ../../../nbs/api/core/check/first_items.ipynb #aa797505
+# %% ../../../nbs/api/core/check/first_items.ipynb #733c5439
 class Check:
     """Compares the workers of `supervisor` with the main process, on the next items of `epoch`.
 
@@ -291,7 +291,8 @@ class Check:
         items = [prints for (kind, _), prints in self.main.passes[0].items() if kind == "item"]
         size = sum(part.size for prints in items for part in prints.values()) // max(1, len(items))
         count = self._epoch.queue.batch_size
-        self._planner.cost = Cost(min(item_seconds) * count, size * count, busy, self._epoch.length)
+        checked = 0 if self._epoch.job.plain_collation else count
+        self._planner.cost = Cost(min(item_seconds) * count, size * count, busy, self._epoch.length, checked)
         self._planner.slowest_item = max(item_seconds)
 
 # %% ../../../nbs/api/core/check/first_items.ipynb #23c4facf

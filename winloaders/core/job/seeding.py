@@ -7,7 +7,7 @@ __all__ = ['GENERATOR_TYPES', 'GLOBAL_GENERATORS', 'MOST_GENERATORS', 'this_thre
            'set_state', 'preserved', 'draw_once', 'Seeder', 'own_rank', 'trains_on_ranks', 'epoch_seed',
            'on_one_torch_thread', 'users_torch_threads', 'read_random', 'write_random']
 
-# %% ../../../nbs/api/core/job/seeding.ipynb #51bcb07b
+# %% ../../../nbs/api/core/job/seeding.ipynb #7f4e96c7
 import os
 import random
 import sys
@@ -20,11 +20,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from ..system.accelerator import available_accelerator, started_accelerator
 
-# %% ../../../nbs/api/core/job/seeding.ipynb #a6155b2e
+# %% ../../../nbs/api/core/job/seeding.ipynb #07e9ee68
 GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
 GLOBAL_GENERATORS: tuple[Any, ...] = (random._inst, np.random.mtrand._rand, torch.default_generator)
 MOST_GENERATORS = 256  # each is seeded for every item
@@ -34,6 +34,13 @@ this_thread = threading.local()  # has `generators` while the thread's draws are
 def default_generators() -> tuple[Any, ...]:
     "What the functions of `random`, `numpy.random` and torch draw from, in this thread."
     return getattr(this_thread, "generators", GLOBAL_GENERATORS)
+
+
+def _pcg_state(seed: int) -> dict[str, Any]:
+    "A state for numpy's usual generator. Its own seeding is ten times as slow, and albumentations holds many."
+    text = b"%d" % seed
+    state = {"state": xxh3_128_intdigest(text), "inc": xxh3_128_intdigest(text, 1) | 1}
+    return {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
 
 
 def _seed_function(generator: Any) -> Callable[[int], object]:
@@ -49,6 +56,8 @@ def _seed_function(generator: Any) -> Callable[[int], object]:
             return lambda seed: generator.seed(seed & 0xFFFF_FFFF)
         return lambda seed: generator.set_state({**type(bits)(seed).state, "has_gauss": 0, "gauss": 0.0})
     bits = getattr(generator, "bit_generator", generator)
+    if type(bits) is np.random.PCG64:
+        return lambda seed: setattr(bits, "state", _pcg_state(seed))
     return lambda seed: setattr(bits, "state", type(bits)(seed).state)
 
 

@@ -361,7 +361,7 @@ class WorkerOwner:
             self.session = None
         session.events.put(Answered(None, failure, self.slot))
 
-# %% ../../../nbs/api/core/workers/pool.ipynb #2b12d738
+# %% ../../../nbs/api/core/workers/pool.ipynb #df8f3db7
 class Pool:
     """Workers of one kind, each in a numbered slot, as `get_worker_info().id` is in torch.
 
@@ -424,14 +424,12 @@ class Pool:
             owner.worker.close()
             session.events.put(Lost(OSError(str(error)), owner.worker.name, owner.slot, starting=True))
 
-    def feed_starved(self) -> bool:
-        "If a starting worker gets hardly any CPU time, give all of them their usual priority. Was that so?"
-        starting = [owner for owner in list(self.owners.values()) if not owner.warm and owner.worker.pid]
-        if not any(is_starved(owner.worker.pid, time.monotonic() - owner.since) for owner in starting):
-            return False
-        for owner in starting:
-            owner.worker.restore_priority()
-        return True
+    def feed_starved(self) -> None:
+        "Give its usual priority to each starting worker that gets hardly any CPU time."
+        for owner in list(self.owners.values()):
+            worker = owner.worker
+            if worker.low_priority and worker.pid and is_starved(worker.pid, time.monotonic() - owner.since):
+                worker.restore_priority()
 
     def stop(self, owners: list[WorkerOwner] | None = None) -> None:
         "End `owners`, or all of them, now. What they were doing goes back into its queue."

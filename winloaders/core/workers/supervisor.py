@@ -34,7 +34,7 @@ STALL_SECONDS = 60.0  # without a batch, before a warning
 class Stalled(WorkerError):
     "Workers were given a time limit, and missed it."
 
-# %% ../../../nbs/api/core/workers/supervisor.ipynb #e5438eaa
+# %% ../../../nbs/api/core/workers/supervisor.ipynb #9fecf1fb
 class Supervisor:
     """Queues requests in a session, and waits for the answers. It runs on the user's thread.
 
@@ -128,10 +128,10 @@ class Supervisor:
     def importing(self, urgent: bool) -> bool:
         """Is no worker ready, since they are still importing? It waits for one that is nearly ready.
 
-        If they are `urgent` and the machine is too busy for them, they all start at once, at the usual priority."""
+        If they are `urgent` and the machine is too busy for them, they get their usual priority."""
         self._restore_priorities(older_than=LOW_PRIORITY_SECONDS)
-        if urgent and self.session.spare_cores and self.session.pool.feed_starved():
-            self.session.spare_cores = None
+        if urgent:
+            self.session.pool.feed_starved()
         while True:
             self.poll(0)
             enough = min(2, self.session.size) if self._job.persistent else 1  # those take their batches in turn

@@ -40,7 +40,7 @@ from .transport import Outbox, ReplyTable
 from ..writes.detector import WriteDetector
 from ...registry import start_hooks
 
-# %% ../../../nbs/api/core/workers/worker_loop.ipynb #018a9f33
+# %% ../../../nbs/api/core/workers/worker_loop.ipynb #193b8d77
 @dataclass(frozen=True)
 class Inherited:
     "The job of a forked worker, which it has from its parent's memory."
@@ -86,6 +86,10 @@ class _Jobs:
             self._inherited.job, self._inherited.graph, self._inherited.table, self._inherited.graph.generators()
         )
 
+    @property
+    def has_kept_jobs(self) -> bool:
+        return bool(self._kept)
+
     def put_away(self, loaded: _Loaded) -> None:
         if loaded.key:
             self._kept[loaded.key] = loaded
@@ -121,7 +125,7 @@ def _protect_files(graph: ObjectGraph) -> None:
         array.flags.writeable = False
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
-# %% ../../../nbs/api/core/workers/worker_loop.ipynb #ccc96ffb
+# %% ../../../nbs/api/core/workers/worker_loop.ipynb #3e0d3c4a
 class _Server:
     """A worker process's side of the conversation. It holds a job for each open session, by that session's number.
 
@@ -138,6 +142,7 @@ class _Server:
         self._active: int | None = None  # the job whose module settings are in force
         self._request = None
         self._table = ReplyTable()
+        self._modules = len(sys.modules)  # as of the latest freeze
 
     def serve(self) -> None:
         forward_output(self._send_output)
@@ -216,6 +221,9 @@ class _Server:
         if not self._jobs and self._spawned:
             os.chdir(sys.base_prefix)  # Windows can't rename or remove a folder that some process is in
         gc.collect()  # a loader is full of cycles, and may hold a large block
+        if len(sys.modules) > self._modules and not self._jobs and not self._source.has_kept_jobs:
+            self._modules = len(sys.modules)
+            gc.freeze()  # what the user's modules have imported, which would take long to go through in each epoch
 
     def _send_output(self, output: object) -> None:
         "Forward what was printed or warned, unless it is of an item that the main process makes too."

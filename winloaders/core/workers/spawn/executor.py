@@ -68,7 +68,7 @@ class _BetweenEpochs:
 
 MOST_KEPT_BLOCKS = 16  # for all loaders together, since each takes two descriptors
 
-# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #57bd3f25
+# %% ../../../../nbs/api/core/workers/spawn/executor.ipynb #27accd83
 class _SpawnPool:
     "The one pool of spawned workers, and what it keeps for each loader."
 
@@ -154,9 +154,9 @@ def spawned_are_importing() -> bool:
     return bool(owners) and recent and not any(owner.warm or owner.finished for owner in owners)
 
 
-def feed_starved_spawned() -> bool:
+def feed_starved_spawned() -> None:
     "See `Pool.feed_starved`."
-    return _spawned.pool.feed_starved()
+    _spawned.pool.feed_starved()
 
 
 def renew_spawned() -> bool:
