@@ -1,0 +1,94 @@
+"""Busy machines, clusters, coarse clocks, and jobs that are very small or very large."""
+
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from support import Items, eventually, started, values
+
+from winloaders import WinTorchDL
+from winloaders.core.epoch import prefetch, scheduler
+from winloaders.core.epoch.pinning import pin_answer
+from winloaders.core.job.job import TaskResult
+from winloaders.core.system import machine
+from winloaders.core.workers import transport
+from winloaders.core.workers.pool import Pool, Worker
+from winloaders.core.workers.supervisor import Supervisor
+
+
+@pytest.mark.parametrize(
+    "usable, variables, own",
+    [
+        (8, {"SLURM_NTASKS_PER_NODE": "4", "SLURM_CPUS_ON_NODE": "32"}, 8),  # each task is bound to its cores
+        (32, {"SLURM_NTASKS_PER_NODE": "4", "SLURM_CPUS_ON_NODE": "32"}, 8),  # they aren't
+        (8, {"SLURM_NTASKS_PER_NODE": "4", "SLURM_CPUS_ON_NODE": "64"}, 8),  # the job has cores to spare
+        (16, {"SLURM_NTASKS_PER_NODE": "2", "SLURM_CPUS_ON_NODE": "32", "LOCAL_WORLD_SIZE": "4"}, 4),
+        (32, {"LOCAL_WORLD_SIZE": "4"}, 8),
+    ],
+)
+def test_cores_are_divided_among_ranks_once(usable, variables, own, monkeypatch):
+    monkeypatch.setattr(machine, "_cores", lambda: usable)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert machine.Machine.here().own_cores == own
+
+
+def test_a_coarse_clock_doesnt_make_computing_look_like_waiting(monkeypatch):
+    monkeypatch.setattr(machine, "CPU_CLOCK_STEP", 1 / 64)
+    assert machine.seconds_waited(wall=0.06, cpu=1 / 64) == 0
+    assert machine.seconds_waited(wall=0.3, cpu=1 / 64) > 0.2
+
+
+def test_a_workers_batch_is_pinned_on_one_torch_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        pin_answer(lambda batch: torch.get_num_threads(), made := TaskResult(None, collated=True))
+        assert (made.value, torch.get_num_threads()) == (1, 2)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.core
+def test_a_starting_worker_that_gets_no_cpu_time_gets_its_priority_back():
+    pool, worker = Pool(Worker), Worker()
+    with subprocess.Popen([sys.executable, "-S", "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE) as idle:
+        worker.pid, worker.low_priority = idle.pid, True
+        pool.owners[0] = SimpleNamespace(worker=worker, since=time.monotonic())
+        try:
+            pool.feed_starved()
+            assert worker.low_priority
+            assert eventually(lambda: pool.feed_starved() or not worker.low_priority)
+        finally:
+            pool.owners.clear()
+
+
+def test_the_first_worker_that_is_ready_is_used():
+    ready, importing = (mock.Mock(importing=lambda busy=busy: busy, since=time.monotonic()) for busy in (False, True))
+    session = mock.Mock(size=4, owners=lambda: [ready, importing])
+    ready.loaded, importing.loaded = {session: True}, {}
+    supervisor = Supervisor(session, mock.Mock(persistent=False), mock.Mock(), print)
+    assert not supervisor.importing(urgent=True) and session.pool.feed_starved.called
+
+
+def test_a_short_epoch_with_its_own_collation_starts_no_workers(monkeypatch):
+    monkeypatch.setattr(scheduler, "Check", mock.Mock(side_effect=AssertionError))
+    loader = WinTorchDL(Items(abs, 640), 64, collate_fn=torch.tensor)
+    assert values(loader) == values(loader) == list(range(640)) and loader.plan.strategy == "serial"
+
+
+def test_few_copies_of_huge_batches_are_kept(monkeypatch, witness):
+    for module in prefetch, transport:
+        monkeypatch.setattr(module, "HUGE", 2**20)
+    data = Items(lambda index: witness(torch.full((2**18,), float(index))), 48)
+    loader = started(WinTorchDL(data, 2, strategy="spawn", num_workers=2))
+    with mock.patch.object(Supervisor, "want", autospec=True, side_effect=Supervisor.want) as want:
+        batches = list(loader)
+    assert [int(row[-1]) for batch in batches for row in batch] == list(range(48))
+    assert max(len(call.args[1]) for call in want.call_args_list) == 3
+    assert all(len(owner.worker._inbox._recent) <= 2 for owner in want.call_args.args[0].session.owners())
+    witness.confirm("spawn")
