@@ -11,14 +11,14 @@ look-ups on it. Functions of modules are only wrapped during an item, since prog
 # %% auto #0
 __all__ = ['Shortcuts', 'Tally', 'ImageShortcuts']
 
-# %% ../../nbs/api/images/any_dataset.ipynb #293e79cb
+# %% ../../nbs/api/images/any_dataset.ipynb #37b953a7
 import inspect
 import io
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -35,7 +35,7 @@ from .resizing import write_test_photo
 from .stored import store_for
 from ..options import Options
 
-# %% ../../nbs/api/images/any_dataset.ipynb #504e73c9
+# %% ../../nbs/api/images/any_dataset.ipynb #07e92b58
 @dataclass
 class Shortcuts:
     "What the switch holds during one item."
@@ -44,8 +44,9 @@ class Shortcuts:
     store: Store | None
     helped: set[str] = field(default_factory=set)  # the options that it has had a use for
     encodes: bool = False  # it has called `cv2.imencode`
+    wrapped: list[Wrapped] = field(default_factory=list)  # the functions to unwrap at its end
 
-# %% ../../nbs/api/images/any_dataset.ipynb #62286550
+# %% ../../nbs/api/images/any_dataset.ipynb #4a9a9c6f
 def _trying(shortcut: Callable[..., Any]) -> Callable[..., Any]:
     "A wrapper that tries `shortcut` while the switch is on, and calls the library's function if that gives `None`."
     bind = inspect.signature(shortcut).bind
@@ -56,7 +57,9 @@ def _trying(shortcut: Callable[..., Any]) -> Callable[..., Any]:
         return False
 
     def wrapper(function: Any, instance: Any, arguments: Any, keywords: Any) -> Any:
-        if this_thread.shortcuts is not None:
+        # An image that has its pixels has no use for a shortcut.
+        variables = getattr(instance, "__dict__", {})
+        if this_thread.shortcuts is not None and variables.get(lazy.CORE) is None:
             given = arguments if instance is None else (instance, *arguments)
             try:
                 result = shortcut(*given, **keywords)
@@ -88,7 +91,7 @@ def _agrees_with_pillow() -> bool:
             image = opened.convert("RGB")
         return image.transpose(Image.Transpose.ROTATE_90).crop((2, 4, 90, 120)).resize((120, 100))
 
-    ours = with_shortcuts(Shortcuts(True, None), chain)
+    ours = _make(Shortcuts(True, None), chain)
     stock = with_shortcuts(None, chain)
     error = np.abs(np.asarray(ours, float) - np.asarray(stock, float)).mean()
     return bool(error <= 1) and ours.info == stock.info
@@ -99,7 +102,7 @@ def _wrap_pillow() -> bool:
     "Wrap Pillow's methods, once. Is it a version that they suit?"
     setattr(Image.Image, lazy.CORE, lazy.CoreOnDemand())
     methods: list[Any] = [(Image.Image, name, shortcut) for name, shortcut in lazy.OPERATIONS.items()]
-    methods += [(owner, "load", load_file) for owner in (ImageFile.ImageFile, WebPImagePlugin.WebPImageFile)]
+    methods += [(owner, "load", _load) for owner in (ImageFile.ImageFile, WebPImagePlugin.WebPImageFile)]
     for owner, name, shortcut in methods:
         if _is_from("PIL", vars(owner).get(name)):
             setattr(owner, name, FunctionWrapper(vars(owner)[name], _trying(shortcut)))
@@ -108,29 +111,41 @@ def _wrap_pillow() -> bool:
     return False
 
 
-_FUNCTIONS: list[tuple[str, Callable[..., Any]]] = [
-    ("torchvision.transforms.functional", lazy.to_tensor),
-    ("cv2", opencv.imread),
-    ("cv2", opencv.imdecode),
-    ("cv2", opencv.imencode),
-]
-
-
 @cache
 def _wrapping(module: Any, shortcut: Callable[..., Any]) -> Wrapped:
     return Wrapped([(module, shortcut.__name__)], _trying(shortcut))
 
 
-def _with_functions_wrapped(work: Callable[[], Any]) -> Any:
-    with ExitStack() as stack:
-        for name, shortcut in _FUNCTIONS:
-            module = sys.modules.get(name)
-            function = getattr(module, shortcut.__name__, None)
-            if function and _is_from(name.partition(".")[0], function):
-                stack.enter_context(_wrapping(module, shortcut))
-        return work()
+def _wrap_for_this_item(shortcuts: Shortcuts, module_name: str, shortcut: Callable[..., Any]) -> None:
+    "Have the module's function of the same name try `shortcut`, if the module is in use."
+    module = sys.modules.get(module_name)
+    function = getattr(module, shortcut.__name__, None)
+    if function and _is_from(module_name.partition(".")[0], function):
+        wrapping = _wrapping(module, shortcut)
+        if wrapping not in shortcuts.wrapped:
+            wrapping.__enter__()
+            shortcuts.wrapped.append(wrapping)
 
-# %% ../../nbs/api/images/any_dataset.ipynb #edb969d3
+
+def _load(file: Any) -> Any:
+    "`load_file`. Items that open no image are spared the wrapping of `to_tensor`."
+    access = load_file(file)
+    if lazy.view_of(file):
+        _wrap_for_this_item(this_thread.shortcuts, "torchvision.transforms.functional", lazy.to_tensor)
+    return access
+
+
+def _make(shortcuts: Shortcuts, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        if shortcuts.store and "cv2" in sys.modules:
+            for shortcut in opencv.imread, opencv.imdecode, opencv.imencode:
+                _wrap_for_this_item(shortcuts, "cv2", shortcut)
+        return with_shortcuts(shortcuts, function, *arguments)
+    finally:
+        for wrapping in shortcuts.wrapped:
+            wrapping.__exit__()
+
+# %% ../../nbs/api/images/any_dataset.ipynb #ff37027b
 @dataclass
 class Tally:
     "How many items this process has made for one epoch, and the options that those had a use for."
@@ -151,14 +166,13 @@ class ImageShortcuts:
 
     @property
     def tally(self) -> Tally:
-        return _tallies.setdefault(self, Tally())
+        return _tallies.get(self) or _tallies.setdefault(self, Tally())
 
     def make(self, function: Callable[..., Any], *arguments: Any) -> Any:
         "The item that `function(*arguments)` makes."
-        shortcuts = Shortcuts(self._fast, self._store) if _wrap_pillow() else None
-        item = _with_functions_wrapped(partial(with_shortcuts, shortcuts, function, *arguments))
+        shortcuts = Shortcuts(self._fast, self._store)
+        item = _make(shortcuts, function, *arguments) if _wrap_pillow() else function(*arguments)
         tally = self.tally
         tally.items += 1
-        if shortcuts:
-            tally.helped |= shortcuts.helped
+        tally.helped |= shortcuts.helped
         return item
