@@ -22,13 +22,8 @@ from ..cache.store import Store
 from ..core.job.shortcuts import with_shortcuts
 from .stored import ImageEntry
 
-# %% ../../nbs/api/images/decoding.ipynb #2125d857
+# %% ../../nbs/api/images/decoding.ipynb #6edde30e
 Size = tuple[int, int]  # width and height
-
-
-def _is_planar(data: Any) -> bool:
-    "Does each channel lie by itself, as torch leaves them? Pillow joins those several times as fast as numpy."
-    return isinstance(data, np.ndarray) and data.ndim == 3 and data.strides[2] > 1
 
 
 @dataclass
@@ -42,16 +37,14 @@ class Pixels:
 
     def image(self) -> Image.Image:
         data = self.data
-        if _is_planar(data):
-            data = Image.merge("RGB", [Image.fromarray(plane) for plane in data.transpose(2, 0, 1)])
-        elif isinstance(data, np.ndarray):
+        if isinstance(data, np.ndarray):
             data = Image.frombytes("L" if data.ndim == 2 else "RGB", data.shape[1::-1], np.ascontiguousarray(data).data)
         data.info = self.info
         return data
 
     def array(self) -> np.ndarray:
         "The pixels as a contiguous array that is free to be changed."
-        return np.require(self.image() if _is_planar(self.data) else self.data, requirements=("C", "W"))
+        return np.require(self.data, requirements=("C", "W"))
 
     def planes(self) -> np.ndarray:
         "The pixels with the channels first. torch takes longer to reorder them as it collates."

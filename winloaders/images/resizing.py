@@ -20,7 +20,7 @@ from torch.nn.functional import interpolate
 
 from .decoding import Pixels, Size
 
-# %% ../../nbs/api/images/resizing.ipynb #fb404401
+# %% ../../nbs/api/images/resizing.ipynb #f1f3d022
 SMOOTH = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}  # the filters that torch has too
 HAS_VECTORS = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 LEAST_PIXELS = 100 * 100  # before or after the resize
@@ -47,15 +47,27 @@ def _part_as_array(data: Any, box: Box) -> np.ndarray:
     return array
 
 
+def _by_torch(data: Any, box: Box, resample: Any, **size_or_scale: Any) -> Image.Image:
+    "The `box` of an image, resized. torch is fastest with the channels last, which is also how Pillow keeps them."
+    part = np.ascontiguousarray(_part_as_array(data, box))
+    batch = torch.from_numpy(part.reshape(1, *part.shape).transpose(0, 3, 1, 2))
+    resized = interpolate(batch, mode=SMOOTH[resample], antialias=True, **size_or_scale)
+    array = np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
+    height, width, channels = array.shape
+    if channels == 3:
+        return Image.frombytes("RGB", (width, height), array.data)
+    image = Image.new("RGB", (width, height), None)
+    image.im.paste(Image.frombuffer("RGBX", (width, height), array, "raw", "RGBX", 0, 1).im, (0, 0, width, height))
+    return image
+
+
 def resize(pixels: Pixels, box: Box, size: Size, resample: Any, fast: bool) -> Pixels:
     "The `box` of the image, at `size`. Without `fast`, and unless the image is reduced, the result is Pillow's."
     if pixels.reduction > 1:
         return _resize_reduced(pixels, box, size, resample)
     if not (fast and resample in SMOOTH and _torch_is_faster(pixels.data, box, size)):
         return Pixels(pixels.crop(*box).image().resize(size, resample), size, dict(pixels.info))
-    image = torch.from_numpy(_part_as_array(pixels.data, box).transpose(2, 0, 1)).unsqueeze(0)
-    resized = interpolate(image, size[::-1], mode=SMOOTH[resample], antialias=True)
-    return Pixels(resized.numpy()[0, :3].transpose(1, 2, 0), size, dict(pixels.info))
+    return Pixels(_by_torch(pixels.data, box, resample, size=size[::-1]), size, dict(pixels.info))
 
 
 NEAR_ENOUGH = 0.05  # pixels, by which a part may be off. Half a pixel would cost 7 dB
@@ -71,7 +83,7 @@ def _aligned(start: float, step: float) -> tuple[int, int] | None:
     return None
 
 
-def _between_pixels(data: Any, box: tuple[float, ...], size: Size, resample: Any) -> np.ndarray | None:
+def _between_pixels(data: Any, box: tuple[float, ...], size: Size, resample: Any) -> Image.Image | None:
     """A `box` whose sides fall between pixels, resized by torch; `None` if it can't.
 
     torch takes any scale, but starts at a whole pixel. So we start a little earlier, at one that is in step with the
@@ -87,20 +99,19 @@ def _between_pixels(data: Any, box: tuple[float, ...], size: Size, resample: Any
     larger = across[0], down[0], min(width, math.ceil(right) + 1), min(height, math.ceil(bottom) + 1)
     if not _torch_is_faster(data, larger, size) or size[0] * size[1] < LEAST_PIXELS:
         return None
-    image = torch.from_numpy(_part_as_array(data, larger).transpose(2, 0, 1)).unsqueeze(0)
     # torch rounds the result's size down, and must not lose a pixel to the last bit of a float.
     scales = (1 + 1e-9) / step_y, (1 + 1e-9) / step_x
-    resized = interpolate(image, scale_factor=scales, mode=SMOOTH[resample], antialias=True).numpy()
-    part = resized[0, :3, down[1] : down[1] + size[1], across[1] : across[1] + size[0]]
-    return part.transpose(1, 2, 0) if part.shape[1:] == size[::-1] else None
+    resized = _by_torch(data, larger, resample, scale_factor=scales)
+    wanted = across[1], down[1], across[1] + size[0], down[1] + size[1]
+    return resized.crop(wanted) if wanted[2] <= resized.width and wanted[3] <= resized.height else None
 
 
 def _resize_reduced(pixels: Pixels, box: Box, size: Size, resample: Any) -> Pixels:
     "Resize from a reduced image, in which the box falls between pixels."
     left, top, right, bottom = (side / pixels.reduction for side in box)
-    array = _between_pixels(pixels.data, (left, top, right, bottom), size, resample)
-    if array is not None:
-        return Pixels(array, size, dict(pixels.info))
+    resized = _between_pixels(pixels.data, (left, top, right, bottom), size, resample)
+    if resized:
+        return Pixels(resized, size, dict(pixels.info))
     x, y = int(left), int(top)
     image = pixels.crop(x, y, math.ceil(right), math.ceil(bottom)).image()
     return Pixels(image.resize(size, resample, (left - x, top - y, right - x, bottom - y)), size, image.info)

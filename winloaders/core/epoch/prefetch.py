@@ -1,6 +1,6 @@
 """Keep the workers a few tasks ahead, and take their results in order
 
-As in torch, each worker has `prefetch_factor` batches ordered ahead, which bounds the memory in flight. Results may
+As in torch, each worker has `prefetch_factor` batches ordered ahead, which bounds the memory in flight. It has one less if they are huge. Results may
 arrive in any order, and are taken in the sampler's. Each is [inspected](../check/sampling.html) before it is handed
 out."""
 

@@ -1,6 +1,7 @@
 """A snapshot of a job that a spawned worker can open
 
-A job is pickled anew for each epoch, since users and fastai change loaders between epochs. Its
+A job is pickled anew for each epoch, since users and fastai change loaders between epochs; only records that are
+[unchanged](../../inspection/contents.html) aren't. Its
 [large parts](../../pickling/large_data.html) travel apart, and a part that can't be pickled gets a
 [stand-in](../../pickling/stand_ins.html)."""
 
