@@ -1844,6 +1844,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'winloaders/core/system/wrapping.py'),
                                                  'winloaders.core.system.wrapping.Wrapped.__init__': ( 'api/core/system/wrapping.html#wrapped.__init__',
                                                                                                        'winloaders/core/system/wrapping.py'),
+                                                 'winloaders.core.system.wrapping._ForABlock': ( 'api/core/system/wrapping.html#_forablock',
+                                                                                                 'winloaders/core/system/wrapping.py'),
                                                  'winloaders.core.system.wrapping.unwrapped': ( 'api/core/system/wrapping.html#unwrapped',
                                                                                                 'winloaders/core/system/wrapping.py')},
             'winloaders.core.usage': { 'winloaders.core.usage.Listener': ('api/core/usage.html#listener', 'winloaders/core/usage.py'),

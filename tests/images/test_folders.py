@@ -291,3 +291,14 @@ def test_run_has_a_flag_for_each_option_and_needs_no_avx2(files, tmp_path):
     command = "-m", "winloaders", "run", "--fast-images", "--cache-images", script, photos
     result = run_python(*command, env={**os.environ, "ATEN_CPU_CAPABILITY": "default"})
     assert "no effect" not in result.stderr and Store().usage()[0] >= 4
+
+
+@pytest.mark.filterwarnings("ignore:cache_images has no effect")
+def test_a_cached_function_still_follows_the_file_that_opencv_reads(files, tmp_path):
+    cv2 = pytest.importorskip("cv2")
+    path = str(shutil.copy(files[0], tmp_path / "photo.jpg"))
+    make = shortcut(Own(["photo"], cached(lambda name: cv2.imread(f"{tmp_path}/{name}.jpg"))), cache_images=True)
+    assert_same([make(0), make(0)], 2 * [cv2.imread(path)])
+    assert Store().groups()
+    shutil.copy(files[-1], path)
+    assert_same(make(0), cv2.imread(path))

@@ -124,6 +124,8 @@ def described(image):
     outside = type(image), image.mode, tuple(image.size), repr(sorted(image.info.items(), key=str)), image.format
     looks = np.array, lambda image: dict(image.getexif()), lambda image: image.getpalette(), lambda image: image.text
     seen = [attempt(look, image) for look in looks]
+    if getattr(seen[0], "dtype", None) == np.dtype(object):  # with an older Pillow, numpy hides the error
+        seen[0] = "no pixels"
     return *outside, *((part.dtype, part.shape, part.tobytes()) if hasattr(part, "dtype") else part for part in seen)
 
 

@@ -66,7 +66,7 @@ def natives_named_by(frame: FrameType) -> Iterator[Variable]:
             elif is_native(value) and not (isinstance(value, type) and {"type", "__class__"}.intersection(names)):
                 yield namespace, name
 
-# %% ../../nbs/api/cache/native_calls.ipynb #6c919db6
+# %% ../../nbs/api/cache/native_calls.ipynb #3a7c1545
 class WrappedVariables:
     "Wraps variables for as long as any call needs them. Each calls `wrapper(function, instance, arguments, keywords)`."
 
@@ -90,5 +90,5 @@ class WrappedVariables:
             self._users[key] -= 1
             if not self._users[key]:
                 del self._users[key]
-                if name in namespace:
-                    namespace[name] = unwrapped(namespace[name])
+                if type(namespace.get(name)) is StandsIn:
+                    namespace[name] = namespace[name].__wrapped__

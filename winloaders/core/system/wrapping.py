@@ -15,7 +15,7 @@ from typing import Any
 
 from wrapt import FunctionWrapper
 
-# %% ../../../nbs/api/core/system/wrapping.ipynb #78916cd1
+# %% ../../../nbs/api/core/system/wrapping.ipynb #edafafd9
 class Wrapped:
     """Wraps some functions for as long as any thread is inside one of its blocks.
 
@@ -39,7 +39,7 @@ class Wrapped:
             if self._users == 1:
                 originals = [getattr(owner, name) for owner, name in self._places]
                 if list(map(id, originals)) != list(map(id, self._originals)):  # or the last wrappers serve again
-                    self._wrappers = [FunctionWrapper(original, self._wrapper) for original in originals]
+                    self._wrappers = [_ForABlock(original, self._wrapper) for original in originals]
                     self._originals = originals
                 for (owner, name), wrapper in zip(self._places, self._wrappers):
                     setattr(owner, name, wrapper)
@@ -51,7 +51,7 @@ class Wrapped:
                 for (owner, name), original in zip(self._places, self._originals):
                     setattr(owner, name, original)
 
-# %% ../../../nbs/api/core/system/wrapping.ipynb #71579f60
+# %% ../../../nbs/api/core/system/wrapping.ipynb #67560a6c
 class StandsIn(FunctionWrapper):
     "A wrapper that takes a variable's place for a while."
 
@@ -62,6 +62,12 @@ class StandsIn(FunctionWrapper):
         return itemgetter(0), ([function],)
 
 
+class _ForABlock(StandsIn):
+    "One that a `Wrapped` has put in. Another `StandsIn` may go round it."
+
+
 def unwrapped(value: Any) -> Any:
-    "The function behind a `StandsIn`, or else `value` itself."
-    return value.__wrapped__ if type(value) is StandsIn else value
+    "The function behind any `StandsIn`s, or else `value` itself."
+    while issubclass(type(value), StandsIn):
+        value = value.__wrapped__
+    return value
