@@ -149,8 +149,8 @@ def _folder_decibels(source: workloads.Source, version: str, count: int) -> list
     dataset = workloads.image_folder(source, version, count, normalize=False)
     runs = []
     for fast in False, True:
-        torch.manual_seed(0)
-        runs.append(iter(WinTorchDL(dataset, num_workers=0, fast_images=fast)))
+        torch.manual_seed(0)  # and each epoch ends before the next is seeded, so that both draw the same crops
+        runs.append(list(WinTorchDL(dataset, num_workers=0, fast_images=fast)))
     return [_decibels(ours[0], stock[0]) for stock, ours in zip(*runs)]
 
 

@@ -23,7 +23,8 @@ def show(title: str, rows: Rows) -> None:
     print(f"\n{title}")
     for name, row in rows.items():
         spread = f"({row['min']:.4g} to {row['max']:.4g})"
-        print(f"  {name:28}{row['median']:10.4g}  {spread:26}{row['median'] / baseline:6.2f}x", flush=True)
+        ratio = f"{row['median'] / baseline:6.2f}x" if baseline else ""
+        print(f"  {name:28}{row['median']:10.4g}  {spread:26}{ratio}", flush=True)
 
 
 def chart(tables: dict[str, Rows], file: Path) -> None:

@@ -53,7 +53,6 @@ def test_a_workers_batch_is_pinned_on_one_torch_thread():
         torch.set_num_threads(before)
 
 
-@pytest.mark.core
 def test_a_starting_worker_that_gets_no_cpu_time_gets_its_priority_back():
     pool, worker = Pool(Worker), Worker()
     with subprocess.Popen([sys.executable, "-S", "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE) as idle:

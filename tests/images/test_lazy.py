@@ -121,7 +121,10 @@ def attempt(work, *arguments):
 
 def described(image):
     """What can be seen without the pixels comes first, since it must be right while the image is lazy."""
-    outside = type(image), image.mode, tuple(image.size), repr(sorted(image.info.items(), key=str)), image.format
+    info = dict(image.info)
+    if "icc_profile" in info:  # one that Pillow makes has the time in its header
+        info["icc_profile"] = info["icc_profile"][36:]
+    outside = type(image), image.mode, tuple(image.size), repr(sorted(info.items(), key=str)), image.format
     looks = np.array, lambda image: dict(image.getexif()), lambda image: image.getpalette(), lambda image: image.text
     seen = [attempt(look, image) for look in looks]
     if getattr(seen[0], "dtype", None) == np.dtype(object):  # with an older Pillow, numpy hides the error
