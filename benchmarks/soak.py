@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from winloaders import WinDL, shutdown
+from winloaders.core.system.heap import return_freed_memory
 
 
 def make_loader(strategy: str) -> WinDL:
@@ -31,6 +32,7 @@ def make_loader(strategy: str) -> WinDL:
 
 def census() -> dict[str, int]:
     gc.collect()
+    return_freed_memory()  # glibc keeps up to tens of MiB that are free, and how much is chance
     time.sleep(1)
     family = [psutil.Process(), *psutil.Process().children()]
     blocks = [part for member in family for part in getattr(member, "memory_maps", list)() if "memfd" in part.path]

@@ -173,9 +173,15 @@ def records(given: Namespace, source: workloads.Source) -> Tables:
 
     def cpu(action: Any) -> float:
         began = _cpu_seconds()
-        _open_epoch = action()
+        action()
         time.sleep(0.3)  # for every worker to have loaded the job
         return max(_cpu_seconds() - began, 0.01)  # the clock's step
+
+    def first_batch(loader: Any) -> float:
+        batches = iter(loader)
+        spent = cpu(partial(next, batches))
+        next(batches)  # a loader that only ever gives one batch would stop using its workers
+        return spent
 
     for kind, make in workloads.RECORDS.items():
         count = source.count(100_000 if kind == "tensors" else 1_000_000, least=1000)
@@ -183,11 +189,15 @@ def records(given: Namespace, source: workloads.Source) -> Tables:
             winloaders.shutdown()
         items = make(count)
         dataset = workloads.Computed(partial(workloads.record_size, items), count)
-        trials = {"pickle.dumps": partial(cpu, partial(pickle.dumps, items))}
+        stock = TfmdDL(dataset, bs=64, num_workers=0)
+        trials = {
+            "pickle.dumps": partial(cpu, partial(pickle.dumps, items)),
+            "stock serial": partial(first_batch, stock),
+        }
         for name in "serial", "spawn":
-            loader = contenders.ours(name, TfmdDL(dataset, bs=64, num_workers=0), given.workers)
+            loader = contenders.ours(name, stock, given.workers)
             list(islice(loader, 8))
-            trials[name] = partial(cpu, lambda loader=loader: (next(batches := iter(loader)), batches))
+            trials[name] = partial(first_batch, loader)
         yield f"CPU before the first batch, {count:,} {kind}, s", interleaved(trials, given.repeats)
 
 

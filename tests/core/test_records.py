@@ -80,7 +80,7 @@ def test_unchanged_records_are_neither_scanned_nor_pickled_again(holder, witness
 @pytest.mark.parametrize("make", [Slotted, lambda: bytearray(1)])
 def test_what_cant_be_compared_by_identity_isnt_remembered(make):
     found = bulk.Bulk(remembers=True)
-    assert found.takes([[make()] for _ in range(ROWS)]) and not found.found[0].is_unchanged()
+    assert found.takes([[make()] for _ in range(ROWS)]) and found.found[0].contents is None
 
 
 @pytest.mark.parametrize("strategy", PROCESSES)

@@ -19,7 +19,7 @@ from ..cache.store import Store
 from ..core.inspection.graph import ObjectGraph
 from ..core.job.seeding import GLOBAL_GENERATORS, default_generators, preserved
 from ..for_fastai.job import LoaderJob
-from .advice import FAST_IMAGES_ADVICE
+from .advice import FAST_IMAGES_ADVICE, FIXES
 from ..options import Options
 
 # %% ../../nbs/api/images/fastai_advice.ipynb #4cd21182
@@ -35,11 +35,10 @@ def why_steps_are_idle(job: LoaderJob) -> dict[str, str]:
     found = {}
     if job.why_no_images or not images.resizes:
         why = job.why_no_images or "item_tfms has no Resize or RandomResizedCrop that is as fastai wrote it"
-        found["fast_images"] = f"fast_images has no effect, since {why}. Leave it out."
+        found["fast_images"] = f"fast_images has no effect, since {why}. {FIXES['fast_images']}"
     if job.why_no_images or not images.readers:
         why = job.why_no_images or "the dataset doesn't end in PILImage.create"
-        fix = "Put @cached on your function that reads the file."
-        found["cache_images"] = f"cache_images has no effect, since {why}. {fix}"
+        found["cache_images"] = f"cache_images has no effect, since {why}. {FIXES['cache_images']}"
         return found
     kind = _given_to_image_block(job)
     why = f"since ImageBlock is given a {kind.__name__}, not a file. Have get_x return the file's path."

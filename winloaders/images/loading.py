@@ -25,7 +25,7 @@ from ..core.job.clock import clock
 from ..core.job.shortcuts import this_thread, with_shortcuts
 from ..core.system.file_versions import file_version
 from .decoding import Pixels
-from .lazy import CORE, LazyPixelAccess, make_lazy, view_of
+from .lazy import CORE, LazyPixelAccess, is_too_large, make_lazy, view_of
 from .stored import ImageEntry
 from .views import Source, UndecodedJpeg, View
 from .whole_jpeg import is_whole
@@ -126,8 +126,7 @@ def _with_source(file: Any, source: Source) -> LazyPixelAccess:
 
 def _put_off(file: Any, entry: ImageEntry | None) -> Any:
     "Keep the bytes of a JPEG, so that it may be closed or deleted; `None` if it might not decode."
-    limit = Image.MAX_IMAGE_PIXELS
-    if limit is not None and file.width * file.height > limit:  # opening it again would warn again
+    if is_too_large(file):  # opening it again would warn again
         return None
     file.fp.seek(0)
     data = bytes(file.fp.read())

@@ -3,10 +3,10 @@
 The main process makes an epoch's first items for real, and keeps their fingerprints. Each worker makes the first one
 or two again, before anything else: that is its *probe*.
 
-The first time, and after anything suspicious, the check is *thorough*: it usually has 16 items, fewer if they
-are slow, and two whole batches if the user's code collates. One worker makes them all, backwards and then forwards.
-Such work, which is only done to be compared, is a *trial*. The same items show what a batch costs, and which writes are harmless.
-[The manual](../../../checking.html#exact-rules) has the whole of it.
+The first time, and after anything suspicious, the check is *thorough*: it usually has 16 items, fewer if they are
+slow, and two whole batches if the user's code collates. One worker makes them all, backwards and then forwards.
+Such work, which is only done to be compared, is a *trial*. The same items show what a batch costs, and which writes
+are harmless. [The manual](../../../checking.html#exact-rules) has the whole of it.
 
 Items that write files are made once, so there is no probe and no trial for them."""
 
@@ -185,9 +185,8 @@ class Check:
         del sample.tasks[sample.made :]
         if self.thorough:
             self.probe = self._trial_of(list(self.probe.tasks), watched=False)  # with what the sample has shown
-            waited = min(
-                seconds_waited(wall, cpu), idle
-            )  # with no core idle, the rest was a wait for the CPU, not for storage
+            # With no core idle, the rest was a wait for the CPU, and not for storage.
+            waited = min(seconds_waited(wall, cpu), idle)
             self._measure(item_seconds, busy=1 - waited / wall if wall > 0.05 else 1)
         return verdict
 

@@ -266,7 +266,7 @@ def with_fallback(epoch: Epoch, attempt: Callable[[Executor | None, int], Attemp
             epoch.rescan()
         elif may_be_outdated and not planner.stays_serial:
             for plain in epoch.graph.bulk.found:
-                plain.is_unchanged()
+                plain.forget_if_changed()
         epoch.prepare_snapshot()
         if epoch.made_generator:
             epoch.pause = "An item made a random generator, which can only be seeded from the next epoch on."

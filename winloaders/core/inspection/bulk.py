@@ -128,11 +128,10 @@ class Plain:
     classes: Iterable[type] = ()  # of its records
     contents: Contents | None = None  # by which a later epoch can tell that it is unchanged
 
-    def is_unchanged(self) -> bool:
-        "Is it known to be exactly as it was scanned? If not, what was kept for it is dropped."
+    def forget_if_changed(self) -> None:
+        "Drop `contents`, and what was kept with it, unless the container is exactly as it was scanned."
         if self.contents and not self.contents.are_unchanged():
             self.contents = None
-        return self.contents is not None
 
 
 _remembered: "weakref.WeakValueDictionary[int, Plain]" = weakref.WeakValueDictionary()  # by the container's `id`
@@ -171,7 +170,9 @@ class Bulk:
             self.assumed = True
             return True
         earlier = _remembered.get(id(container)) if self._remembers else None
-        if earlier and earlier.is_unchanged() and earlier.contents:
+        if earlier:
+            earlier.forget_if_changed()
+        if earlier and earlier.contents:
             self.found.append(earlier)
             self._contents.append(earlier.contents)
             return True

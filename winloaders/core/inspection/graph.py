@@ -31,7 +31,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .bulk import CONTAINERS, LONG_LIST, Bulk, is_long
+from .bulk import CONTAINERS, Bulk, is_long
 from .objects import attributes_of, is_atom, loaded_types, variables_of
 from .paths import Step, assignable_steps, written_out
 from winloaders.core.inspection.user_code import (
@@ -193,7 +193,7 @@ class ObjectGraph:
         level = [root for _, root in roots]
         pairs = [(None, root) for _, root in roots]
         distance = 0
-        plain_arrays: set[int] = set()
+        plain: set[int] = set()  # the ids of the bulk data
         while level:
             wanted = {kind for kind in set(map(type, level)) if not is_atom(kind)}
             near = self._record([pair for pair in pairs if type(pair[1]) in wanted])
@@ -204,16 +204,14 @@ class ObjectGraph:
             distance = distance + 1
             for kind, group in groups.items():
                 self.groups.setdefault(kind, []).extend(group)
-                if self._bulk and kind in CONTAINERS:
-                    group = [part for part in group if len(part) < LONG_LIST or not self._bulk.takes(part)]
-                elif self._bulk and kind is np.ndarray:
-                    plain = {id(part) for part in group if is_long(part) and self._bulk.takes(part)}
-                    plain_arrays |= plain
-                    group = [part for part in group if id(part) not in plain]
+                if self._bulk and (kind in CONTAINERS or kind is np.ndarray):
+                    taken = {id(part) for part in group if is_long(part) and self._bulk.takes(part)}
+                    plain |= taken
+                    group = [part for part in group if id(part) not in taken]
                 level.extend(self._children(kind, group, many=len(group) > _MANY))
             for part in near:
                 kind = type(part)
-                is_short = len(part) < LONG_LIST if kind in CONTAINERS else id(part) not in plain_arrays
+                is_short = not is_long(part) if kind in CONTAINERS else id(part) not in plain
                 if self._all_paths or is_short:
                     pairs += zip(repeat(part), self._children(kind, [part], many=len(groups.get(kind, ())) > _MANY))
 

@@ -121,6 +121,13 @@ def draw_once(generator: Any) -> float:
     return generator.random()
 
 
+def _peek_function(generator: Any) -> Callable[[], object]:
+    "The quickest way to tell two states of this kind of generator apart. Except for torch's, it is the next number."
+    if isinstance(generator, torch.Generator):
+        return lambda: generator.get_state().numpy().tobytes()
+    return generator.random_raw if isinstance(generator, np.random.BitGenerator) else generator.random
+
+
 class Seeder:
     """Seeds `generators`, and OpenCV's, for one item or one batch of an epoch.
 
@@ -137,6 +144,7 @@ class Seeder:
         self._generators = generators
         self._own_seeds = {index: seed for index, seed in (own_seeds or {}).items() if index < len(generators)}
         self._functions = list(map(_seed_function, generators))
+        self._peeks = list(map(_peek_function, generators))
         self._layout = Struct(f"<{len(generators) + 1}Q")
         self._latest: list[int] = []
 
@@ -157,12 +165,10 @@ class Seeder:
         return {index for index in self._own_seeds if index not in known and self._has_moved(index)}
 
     def _has_moved(self, index: int) -> bool:
-        # The next number is far quicker to get than the state, except from torch.
-        generator = self._generators[index]
-        peek = get_state if isinstance(generator, torch.Generator) else draw_once
-        now = peek(generator)
+        peek = self._peeks[index]
+        now = peek()
         self._functions[index](self._latest[index])
-        return peek(generator) != now
+        return peek() != now
 
 
 def own_rank() -> str:

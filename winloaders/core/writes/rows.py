@@ -225,7 +225,7 @@ class _Records:
 
     def change_to(self, rows: list[Any]) -> int:
         "How the block has changed, given the `rows` that are in its place now."
-        if self._hash() != self._hashes:
+        if self._arrays and self._hash() != self._hashes:
             return OVERWRITTEN
         contents = gc.get_referents(*self._mutable)
         if _same(self.rows, rows) and _same(self._contents, contents):
