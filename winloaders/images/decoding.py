@@ -24,13 +24,17 @@ from .stored import ImageEntry
 
 # %% ../../nbs/api/images/decoding.ipynb #6edde30e
 Size = tuple[int, int]  # width and height
+_MODES = {(): ("L", "L"), (3,): ("RGB", "RGB"), (4,): ("RGB", "RGBX")}  # and layouts, by an array's channels
 
 
 @dataclass
 class Pixels:
-    "An image of `size`, whose `data` has one pixel for each `reduction` of the image's, along both sides."
+    """An image of `size`, whose `data` has one pixel for each `reduction` of the image's, along both sides.
 
-    data: Any  # Pillow's image or an array, whichever the latest step gave; RGB or grey
+    It is in RGB or grey. `data` is Pillow's image or an array, whichever the latest step gave, since each conversion
+    takes half as long as a resize. An array may have Pillow's fourth channel, which means nothing."""
+
+    data: Any
     size: Size
     info: dict[Any, Any]  # as Pillow's
     reduction: int = 1
@@ -38,18 +42,20 @@ class Pixels:
     def image(self) -> Image.Image:
         data = self.data
         if isinstance(data, np.ndarray):
-            data = Image.frombytes("L" if data.ndim == 2 else "RGB", data.shape[1::-1], np.ascontiguousarray(data).data)
+            mode, layout = _MODES[data.shape[2:]]
+            data = Image.frombytes(mode, data.shape[1::-1], np.ascontiguousarray(data).data, "raw", layout)
         data.info = self.info
         return data
 
     def array(self) -> np.ndarray:
         "The pixels as a contiguous array that is free to be changed."
-        return np.require(self.data, requirements=("C", "W"))
+        is_padded = isinstance(self.data, np.ndarray) and self.data.shape[2:] == (4,)
+        return np.require(self.image() if is_padded else self.data, requirements=("C", "W"))
 
     def planes(self) -> np.ndarray:
         "The pixels with the channels first. torch takes longer to reorder them as it collates."
         if isinstance(self.data, np.ndarray):
-            return np.require(np.atleast_3d(self.data).transpose(2, 0, 1), requirements=("C", "W"))
+            return np.require(np.atleast_3d(self.data).transpose(2, 0, 1)[:3], requirements=("C", "W"))
         bands = [self.data.tobytes("raw", band) for band in self.data.getbands()]
         return np.frombuffer(bytearray().join(bands), np.uint8).reshape(len(bands), self.data.height, self.data.width)
 

@@ -46,7 +46,7 @@ def steps_of(column: Any) -> list[Any]:
 def source_of(column: Any, index: Any) -> Any:
     "What the last step of `column` is given."
     items = column.items
-    source = items[index] if type(items) is L else L(items, use_list=None)[index]
+    source = items[index] if type(items) in (L, list) else L(items, use_list=None)[index]
     for step in list(column.tfms.fs)[:-1]:
         source = step(source, split_idx=column.tfms.split_idx)
     return source

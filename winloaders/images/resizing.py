@@ -47,18 +47,12 @@ def _part_as_array(data: Any, box: Box) -> np.ndarray:
     return array
 
 
-def _by_torch(data: Any, box: Box, resample: Any, **size_or_scale: Any) -> Image.Image:
+def _by_torch(data: Any, box: Box, resample: Any, **size_or_scale: Any) -> np.ndarray:
     "The `box` of an image, resized. torch is fastest with the channels last, which is also how Pillow keeps them."
     part = np.ascontiguousarray(_part_as_array(data, box))
     batch = torch.from_numpy(part.reshape(1, *part.shape).transpose(0, 3, 1, 2))
     resized = interpolate(batch, mode=SMOOTH[resample], antialias=True, **size_or_scale)
-    array = np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
-    height, width, channels = array.shape
-    if channels == 3:
-        return Image.frombytes("RGB", (width, height), array.data)
-    image = Image.new("RGB", (width, height), None)
-    image.im.paste(Image.frombuffer("RGBX", (width, height), array, "raw", "RGBX", 0, 1).im, (0, 0, width, height))
-    return image
+    return resized.numpy()[0].transpose(1, 2, 0)
 
 
 def resize(pixels: Pixels, box: Box, size: Size, resample: Any, fast: bool) -> Pixels:
@@ -83,7 +77,7 @@ def _aligned(start: float, step: float) -> tuple[int, int] | None:
     return None
 
 
-def _between_pixels(data: Any, box: tuple[float, ...], size: Size, resample: Any) -> Image.Image | None:
+def _between_pixels(data: Any, box: tuple[float, ...], size: Size, resample: Any) -> np.ndarray | None:
     """A `box` whose sides fall between pixels, resized by torch; `None` if it can't.
 
     torch takes any scale, but starts at a whole pixel. So we start a little earlier, at one that is in step with the
@@ -102,15 +96,15 @@ def _between_pixels(data: Any, box: tuple[float, ...], size: Size, resample: Any
     # torch rounds the result's size down, and must not lose a pixel to the last bit of a float.
     scales = (1 + 1e-9) / step_y, (1 + 1e-9) / step_x
     resized = _by_torch(data, larger, resample, scale_factor=scales)
-    wanted = across[1], down[1], across[1] + size[0], down[1] + size[1]
-    return resized.crop(wanted) if wanted[2] <= resized.width and wanted[3] <= resized.height else None
+    wanted = resized[down[1] : down[1] + size[1], across[1] : across[1] + size[0]]
+    return wanted if wanted.shape[1::-1] == tuple(size) else None
 
 
 def _resize_reduced(pixels: Pixels, box: Box, size: Size, resample: Any) -> Pixels:
     "Resize from a reduced image, in which the box falls between pixels."
     left, top, right, bottom = (side / pixels.reduction for side in box)
     resized = _between_pixels(pixels.data, (left, top, right, bottom), size, resample)
-    if resized:
+    if resized is not None:
         return Pixels(resized, size, dict(pixels.info))
     x, y = int(left), int(top)
     image = pixels.crop(x, y, math.ceil(right), math.ceil(bottom)).image()
