@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,7 +12,7 @@ import torch
 from support import Items, eventually, started, values
 
 from winloaders import WinTorchDL
-from winloaders.core.epoch import prefetch, scheduler
+from winloaders.core.epoch import scheduler
 from winloaders.core.epoch.pinning import pin_answer
 from winloaders.core.job.job import TaskResult
 from winloaders.core.system import machine
@@ -80,14 +81,19 @@ def test_a_short_epoch_with_its_own_collation_starts_no_workers(monkeypatch):
     assert values(loader) == values(loader) == list(range(640)) and loader.plan.strategy == "serial"
 
 
-def test_few_copies_of_huge_batches_are_kept(monkeypatch, witness):
-    for module in prefetch, transport:
-        monkeypatch.setattr(module, "HUGE", 2**20)
-    data = Items(lambda index: witness(torch.full((2**18,), float(index))), 48)
-    loader = started(WinTorchDL(data, 2, strategy="spawn", num_workers=2))
-    with mock.patch.object(Supervisor, "want", autospec=True, side_effect=Supervisor.want) as want:
-        batches = list(loader)
-    assert [int(row[-1]) for batch in batches for row in batch] == list(range(48))
-    assert max(len(call.args[1]) for call in want.call_args_list) == 3
-    assert all(len(owner.worker._inbox._recent) <= 2 for owner in want.call_args.args[0].session.owners())
+@pytest.mark.slow
+def test_huge_batches_come_whole_between_small_ones_and_no_copy_stays(witness):
+    sizes = [transport.HUGE, transport.HUGE, transport.REUSED_FROM, transport.REUSED_FROM, transport.HUGE]
+    data = Items(lambda index: witness(torch.full((sizes[index],), index, dtype=torch.uint8)), len(sizes))
+    loader = started(WinTorchDL(data, 1, strategy="spawn", num_workers=1))
+    for _ in range(2):
+        found = [(batch.numel(), int(batch.min()), int(batch.max())) for batch in loader]
+        assert found == [(size, index, index) for index, size in enumerate(sizes)]
     witness.confirm("spawn")
+
+    table, outbox, inbox = transport.ReplyTable(), transport.Outbox(), transport.Inbox()
+    packet, blocks = outbox.pack(data[0], table)
+    copies = weakref.ref(blocks[0]), weakref.ref(inbox.unpack(packet, blocks, table).untyped_storage())
+    del blocks
+    outbox.delivered()
+    assert [copy() for copy in copies] == [None, None]

@@ -1,6 +1,6 @@
 """Keep the workers a few tasks ahead, and take their results in order
 
-As in torch, each worker has `prefetch_factor` batches ordered ahead, which bounds the memory in flight. It has one less if they are huge. Results may
+As in torch, each worker has `prefetch_factor` batches ordered ahead, which bounds the memory in flight. Results may
 arrive in any order, and are taken in the sampler's. Each is [inspected](../check/sampling.html) before it is handed
 out."""
 
@@ -21,7 +21,6 @@ from ..check.verdicts import Accept, Verdict
 from .epoch import Epoch
 from ..job.job import Task, TaskResult
 from ..workers.supervisor import Supervisor
-from ..workers.transport import HUGE
 from ..writes.places import Write
 
 # %% ../../../nbs/api/core/epoch/prefetch.ipynb #cef38c41
@@ -55,7 +54,7 @@ class Prefetcher:
                 self._share_out(queue.peek(skip + 1)[skip:], size)
         if not queue.lead:
             self._share_out_in_step(queue.next_batch()[skip:], size)
-        ahead = skip + self._batches_for_each() * size + 1
+        ahead = skip + self._epoch.job.prefetch * size + 1
         if queue.lead and not queue.at_end:
             coming = queue.peek(ahead + 2)
             if len(coming) > ahead and queue.at_end:
@@ -64,12 +63,6 @@ class Prefetcher:
         requests = list(self._requests.values())
         self._supervisor.want(requests)
         return requests
-
-    def _batches_for_each(self) -> int:
-        "How many to order ahead from each worker. One less of huge ones, since its block holds a copy of another."
-        cost = self._epoch.planner.cost
-        is_huge = cost and cost.size >= HUGE and self._executor.traits.results_travel
-        return max(1, self._epoch.job.prefetch - 1) if is_huge else self._epoch.job.prefetch
 
     def results(self) -> Outcomes:
         "The results of the remaining tasks, up to the first that can't be handed out."

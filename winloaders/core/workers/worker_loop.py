@@ -151,6 +151,7 @@ class _Server:
 
     def _answer(self, message: tuple[Any, ...], blocks: list[Block]) -> None:
         verb, number, *arguments = message
+        self._outbox.delivered()
         if verb == "forget":
             return self._forget(number)
         if verb == "rest":
