@@ -4,6 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from unittest import mock
 
+import numpy as np
 import pandas as pd
 import pytest
 from support import PROCESSES, Items, started, values
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 from winloaders import WinTorchDL
 from winloaders.core.inspection import bulk
 from winloaders.core.workers.spawn import send
+from winloaders.core.writes.rows import OVERWRITTEN, UNCHANGED, ArrayRows
 
 ROWS = 400
 
@@ -112,3 +114,22 @@ def test_records_that_a_sampler_edits_as_it_starts_are_sent_again(witness):
     loader = started(WinTorchDL(data, 50, sampler=Marking(), strategy="spawn", num_workers=2))
     assert [values(loader)[-1] for _ in range(3)] == [1, 2, 3]
     witness.confirm("spawn")
+
+
+@pytest.mark.parametrize(
+    "view_of",
+    [
+        lambda array: array.transpose(0, 2, 3, 1),  # as torchvision's CIFAR10 keeps its images
+        lambda array: array.T,
+        lambda array: array[::-1, :, ::2],
+    ],
+)
+def test_a_write_is_seen_in_an_array_of_any_layout(view_of):
+    array = view_of(np.zeros((40, 3, 32, 32), np.uint8))
+    rows = ArrayRows(array)
+    rows.note(rows.blocks)
+    assert rows.change(rows.blocks) == UNCHANGED
+    for row in 0, 17, len(array) - 1:
+        array[row, 1, 2, -1] += 1
+        assert rows.change(rows.blocks_with([row])) == OVERWRITTEN
+        assert rows.change(rows.blocks) == UNCHANGED

@@ -92,7 +92,8 @@ _NO_ROWS = np.empty(0)
 
 def _hash_of(array: np.ndarray) -> int:
     "Of an array of objects, that is a hash of their addresses."
-    return xxh3_64_intdigest(array.tobytes() if array.dtype.hasobject else raw_bytes(array))
+    flat = array.ravel("K")  # in the memory's order. Copying a transposed one, as CIFAR's is, takes 20 times as long
+    return xxh3_64_intdigest(flat.tobytes() if flat.dtype.hasobject else raw_bytes(flat))
 
 
 def _marks_of(tensor: Any) -> tuple[Any, ...]:
@@ -143,8 +144,7 @@ class ArrayRows(Rows):
         return len(self._values)
 
     def _read(self, block: int) -> int:
-        rows = self._values[block * self.step : (block + 1) * self.step]
-        return _hash_of(rows.T if self._transposed else rows)
+        return _hash_of(self._values[block * self.step : (block + 1) * self.step])
 
     def change(self, blocks: Iterable[int]) -> int:
         found = UNCHANGED
