@@ -114,10 +114,14 @@ def test_other_threads_see_no_change_and_the_routing_is_undone():
     assert seen == [threads] == [torch.get_num_threads()] and len(set(values(dl))) == 64
 
 
-def test_a_collection_while_we_look_at_other_threads_hangs_nothing():
-    program = """
-import gc, threading
+@pytest.mark.parametrize(
+    "look", ["list(thread_frames()) == [threading.get_ident()]", "_running_frames(sys.modules['__main__'])"]
+)
+def test_a_collection_while_we_look_at_other_threads_hangs_nothing(look):
+    program = f"""
+import gc, sys, threading
 from winloaders.core.system.frames import thread_frames
+from winloaders.run.script import _running_frames
 
 for allocations in range(-3, 30):  # so that a collection falls due at each point of the call
     gc.collect(0)
@@ -126,7 +130,7 @@ for allocations in range(-3, 30):  # so that a collection falls due at each poin
     cycle.append(cycle)
     del cycle
     gc.set_threshold(max(1, gc.get_count()[0] + allocations))
-    assert list(thread_frames()) == [threading.get_ident()]
+    assert {look}
 print(gc.isenabled())
 """
     assert run_python("-c", program, timeout=120).stdout == "True\n"

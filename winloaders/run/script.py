@@ -21,6 +21,8 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from weakref import WeakKeyDictionary
 
+from ..core.system.frames import thread_frames
+
 # %% ../../nbs/api/run/script.ipynb #bcc73e02
 @dataclass(frozen=True)
 class Script:
@@ -107,7 +109,7 @@ def read_script(source: str | bytes, running_lines: list[int], guarded_elsewhere
 # %% ../../nbs/api/run/script.ipynb #804d16ad
 def _running_frames(main: ModuleType) -> list[FrameType]:
     "The main thread's frames, from the innermost to the top level of `main`. There are none if that has ended."
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = thread_frames().get(threading.main_thread().ident or 0)
     frames = []
     while frame:
         frames.append(frame)

@@ -30,7 +30,7 @@ def thread_frames() -> dict[int, FrameType]:
         collecting = gc.isenabled()
         gc.disable()
         try:
-            return sys._current_frames()
+            return sys._current_frames()  # noqa: TID251
         finally:
             if collecting:
                 gc.enable()
