@@ -40,8 +40,8 @@ def test_cores_are_divided_among_ranks_once(usable, variables, own, monkeypatch)
 
 def test_a_coarse_clock_doesnt_make_computing_look_like_waiting(monkeypatch):
     monkeypatch.setattr(machine, "CPU_CLOCK_STEP", 1 / 64)
-    assert machine.seconds_waited(wall=0.06, cpu=1 / 64) == 0
-    assert machine.seconds_waited(wall=0.3, cpu=1 / 64) > 0.2
+    assert machine.share_waited(wall=0.06, cpu=1 / 64, idle=1) == 0
+    assert machine.share_waited(wall=0.3, cpu=1 / 64, idle=1) > 2 / 3
 
 
 def test_a_workers_batch_is_pinned_on_one_torch_thread():

@@ -6,9 +6,11 @@ import pytest
 import torch
 from fastai.vision import all as vision
 from photo_fits import photo_loaders, small_model
+from support import Items
 from torch import nn
 
-from winloaders import AutoWorkersCallback, LoaderStatsCallback
+from winloaders import AutoWorkersCallback, LoaderStatsCallback, WinTorchDL
+from winloaders.profiling import stages
 
 pytestmark = pytest.mark.fastai
 
@@ -61,6 +63,15 @@ def test_the_slow_stage_is_named(stage, files, capsys):
     table = learn.auto_workers.benchmark_workers(["threads"], [1], seconds=0.05)
     assert f"The largest stage is {stage}." in capsys.readouterr().out and table.stages.idxmax() == stage
     assert all(map(torch.equal, before, learn.model.parameters()))
+
+
+@pytest.mark.parametrize(
+    "idle, waiting", [(time.perf_counter, {"opening"}), (lambda: 0, set())], ids=["idle", "loaded"]
+)
+def test_a_stage_only_waits_on_storage_if_a_core_is_idle_meanwhile(idle, waiting, monkeypatch):
+    monkeypatch.setattr(stages, "idle_seconds", idle)
+    loader = WinTorchDL(Items(from_storage), 8, num_workers=0)
+    assert stages.time_stages(loader, seconds=1, travels=False).waiting == waiting
 
 
 def test_a_stock_loaders_batch_transforms_dont_count_as_waiting(files, capsys):

@@ -24,7 +24,7 @@ from ..core.job.job import Job
 from ..core.job.seeding import on_one_torch_thread
 from ..core.planning.plan import WorkerPlan
 from ..core.system.accelerator import started_accelerator
-from ..core.system.machine import Machine, seconds_waited
+from ..core.system.machine import Machine, idle_seconds, share_waited
 from ..core.workers.transport import Inbox, Outbox, ReplyTable
 from ..for_torch.job import TorchJob
 
@@ -40,7 +40,7 @@ def size_of(batch: Any) -> int:
 
 
 class _Stopwatch:
-    "Adds up the seconds of each stage, and those of them in which this process wasn't computing."
+    "Adds up the seconds of each stage, and the CPU time that this process used in them."
 
     def __init__(self) -> None:
         self.seconds: Counter[str] = Counter()
@@ -72,13 +72,16 @@ class Stages:
 
 # %% ../../nbs/api/profiling/stages.ipynb #e67c962d
 def _warm(work: Callable[[Callable[[str], None]], Any]) -> tuple[Any, _Stopwatch]:
-    "The result and the times of `work`. Those of a second run, unless it is slow."
-    for _ in range(2):
-        watch = _Stopwatch()
-        result = work(watch.lap)
-        if watch.seconds.total() > 0.5:
+    """The result of `work`, and the times of the quickest of three runs. One that is slow isn't repeated.
+
+    The first run may pay for a set-up, and any may have to wait for a core."""
+    watches = []
+    for _ in range(3):
+        watches.append(_Stopwatch())
+        result = work(watches[-1].lap)
+        if watches[-1].seconds.total() > 0.5:
             break
-    return result, watch
+    return result, min(watches, key=lambda watch: watch.seconds.total())
 
 
 def _steps_of(job: Job) -> Any:
@@ -100,12 +103,14 @@ def time_stages(loader: Any, seconds: float, travels: bool) -> Stages:
     timing = _steps_of(job)
     group = timing.first_indices(loader)
     items = []
+    idle_before = idle_seconds()
     watch = _Stopwatch()
     for index in group:
         with suppress(Exception):  # it may be one that is skipped
             items.append(on_one_torch_thread(timing.timed_item, job, index, watch.lap))
         if len(items) >= 2 and watch.seconds.total() > seconds:
             break
+    idle = idle_seconds() - idle_before
     if not items:
         return Stages()
     boxes = Outbox(), Inbox()
@@ -124,7 +129,7 @@ def time_stages(loader: Any, seconds: float, travels: bool) -> Stages:
     steps.seconds.pop("", None)
     size = size_of(batch)
     loading = watch.milliseconds(size * len(items) / len(group)) | whole.milliseconds(size)
-    waiting = {name for name, wall in watch.seconds.items() if seconds_waited(wall, watch.cpu[name]) > wall / 2}
+    waiting = {name for name, wall in watch.seconds.items() if share_waited(wall, watch.cpu[name], idle) > 0.5}
     return Stages(loading, steps.milliseconds(size), waiting, finished)
 
 

@@ -34,7 +34,7 @@ from ..epoch.epoch import Attempt, Epoch
 from ..job.job import Task
 from ..planning.causes import INHERITING, RuledOut, depends_on_order, zero_stays
 from ..planning.plan import Cost
-from ..system.machine import idle_seconds, seconds_waited
+from ..system.machine import idle_seconds, share_waited
 from ..workers.executor import Executor
 from ..workers.spawn.executor import renew_spawned
 from ..workers.supervisor import Supervisor
@@ -175,8 +175,8 @@ class Check:
             with self._executor.watching() if self.thorough else nullcontext():
                 began = time.perf_counter(), time.process_time(), idle_seconds()
                 task, made = epoch.make_here(self._recorder(sample.tasks[sample.made]))
-                wall = wall + time.perf_counter() - began[0]
-                cpu = cpu + time.process_time() - began[1]
+                wall += time.perf_counter() - began[0]
+                cpu += time.process_time() - began[1]
                 idle += idle_seconds() - began[2]
             sample.made += 1
             self._items_drew |= bool(made.drew)
@@ -185,9 +185,7 @@ class Check:
         del sample.tasks[sample.made :]
         if self.thorough:
             self.probe = self._trial_of(list(self.probe.tasks), watched=False)  # with what the sample has shown
-            # With no core idle, the rest was a wait for the CPU, and not for storage.
-            waited = min(seconds_waited(wall, cpu), idle)
-            self._measure(item_seconds, busy=1 - waited / wall if wall > 0.05 else 1)
+            self._measure(item_seconds, busy=1 - share_waited(wall, cpu, idle))
         return verdict
 
     def _recorder(self, task: Task) -> Recorder:
