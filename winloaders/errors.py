@@ -53,5 +53,5 @@ def _users_level() -> int:
     inner = ("winloaders", "fastai", "fastcore", "fastprogress", "torch", "contextlib", "accelerate")
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in inner:
         frame = frame.f_back
-        level = level + 1
+        level += 1
     return level

@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from .core.inspection.modules import has_its_name
 from .core.job.seeding import default_generators, preserved
 
 # %% ../nbs/api/registry.ipynb #c4c4bbe2
@@ -68,10 +69,7 @@ class Registered:
 
 def is_importable(code: Any) -> bool:
     "Does the name of `code` lead to it, in a module other than the main script?"
-    found: object = sys.modules.get(code.__module__) if code.__module__ != "__main__" else None
-    for name in code.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is code
+    return code.__module__ != "__main__" and has_its_name(code)
 
 
 def with_plain_annotations(function: Any) -> Any:

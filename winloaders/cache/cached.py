@@ -311,7 +311,7 @@ class _CachedCall:
             return result
         if self._pure and ALL_NAMES in inputs.variables:  # as a download does, to look for a proxy
             inputs.variables.clear()
-        tally.misses = tally.misses + 1
+        tally.misses += 1
         tally.unaccounted = 0
         if tally.misses >= 8 and tally.keying > max(tally.computing, 0.005 * tally.misses):
             what = f"Comparing all that {self._name} reads takes longer than the function, so @cached slows it down."

@@ -172,7 +172,7 @@ class Store:
 
     def put(self, key: object, version: object, *parts: bytes | memoryview) -> bool:
         "Keep `parts`, joined, in place of any other version. Was there room?"
-        (path, label) = self._place(key, version)
+        path, label = self._place(key, version)
         checksum = xxh3_64()
         size = len(label) + 8 + sum(map(len, parts))
         growth = max(0, _units(size) - _units((file_version(path) or [0])[0]))

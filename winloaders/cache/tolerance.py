@@ -33,6 +33,6 @@ def _near(first: Any, second: Any) -> bool:
                 scale = float(ours.nan_to_num(0, 0, 0).abs().max())
                 slack = scale * max(1e-5, 4 * torch.finfo(ours.dtype).eps)
                 return torch.allclose(ours, theirs, rtol=0, atol=slack, equal_nan=True)
-    (own, inside) = contents(first)
-    (other_own, other_inside) = contents(second)
+    own, inside = contents(first)
+    other_own, other_inside = contents(second)
     return own == other_own and all(_near(*pair) for pair in zip(inside, other_inside, strict=True))

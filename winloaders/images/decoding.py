@@ -87,8 +87,8 @@ class Shrinking:
 
     def least_scale(self, size: Size) -> float:
         "How far it shrinks an image of `size`, whatever it draws."
-        (width, height) = size
-        (to_width, to_height) = self.size
+        width, height = size
+        to_width, to_height = self.size
         scales = [width / (to_width + self.margin), height / (to_height + self.margin)]
         if self.ratios:
             area = self.least_area * width * height

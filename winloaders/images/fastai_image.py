@@ -64,8 +64,8 @@ class Photo(PILBase):
         return self._whole().planes()
 
     def _do_crop_pad(self, sz: Any, tl: Any, orig_sz: Any, pad_mode: str, resize_mode: Any, resize_to: Any) -> "Photo":
-        (width, height) = self._size
-        (left, top) = tl
+        width, height = self._size
+        left, top = tl
         right = left + sz[0]
         bottom = top + sz[1]
         box = left, top, right, bottom

@@ -244,7 +244,7 @@ class Fit:
     def _rest_of_training(self) -> None:
         assert self._pending
         learn = self._learn
-        (epoch, start) = self._pending.save["position"]
+        epoch, start = self._pending.save["position"]
         place = f"epoch {epoch}, after batch {start} of {len(learn.dl)}"
         self._arrive(f"Resuming fit {self._number + 1} at {place}, from {self._checkpoint.file}.")
         learn.n_iter = len(learn.dl)

@@ -29,7 +29,7 @@ from typing import Any
 
 import cloudpickle
 
-from ..core.inspection.modules import imported_by_name
+from ..core.inspection.modules import has_its_name, imported_by_name
 from ..core.inspection.user_code import HEAP_TYPE, attributes_in, is_users_module, module_variables, names_in
 from . import rebuilding
 from .rebuilding import KEYED, script_here, script_namespace
@@ -63,21 +63,13 @@ def _can_be_imported(module: Any) -> bool:
     return module in sys.modules and module not in _SCRIPT and (imported_by_name(module) or not is_users_module(module))
 
 
-def _has_its_name(code: Any) -> bool:
-    "Does the name of `code` lead to it, in this process?"
-    found: Any = sys.modules.get(code.__module__)
-    for name in code.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is code
-
-
 def _goes_by_name(code: Any) -> bool:
     "Can another process find the function or class `code` by its name? If it can't be sent at all, pickle will say so."
     module = getattr(code, "__module__", None)
     if module in _SCRIPT:
-        return _has_its_name(code) and script_here().defines(code.__qualname__.partition(".")[0])
+        return has_its_name(code) and script_here().defines(code.__qualname__.partition(".")[0])
     is_native = isinstance(code, type) and not code.__flags__ & HEAP_TYPE
-    return is_native or (_can_be_imported(module) and _has_its_name(code))
+    return is_native or (_can_be_imported(module) and has_its_name(code))
 
 
 def _submodules(values: list[Any], code: CodeType) -> Iterator[ModuleType]:

@@ -56,8 +56,8 @@ class Sampling:
         self._credit = min(2, self._credit + (self._share if self._extra > 0 else SHARE) * len(task.indices))
         if self._credit < 1 or not task.indices or self.spare_seconds + SHARE * (time.perf_counter() - self._began) < 0:
             return None
-        self._credit = self._credit - 1
-        self._extra = self._extra - 1
+        self._credit -= 1
+        self._extra -= 1
         return task.start + self._draws.randrange(len(task.indices))
 
 # %% ../../../nbs/api/core/check/sampling.ipynb #6824ca80

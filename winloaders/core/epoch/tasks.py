@@ -151,7 +151,7 @@ class TaskQueue:
         whole = self._job.is_whole(indices)
         if number >= self.cursor.number or self._loose:  # or else it was dropped
             self._tasks.append(Task(number, self._position, indices, whole and not self._loose, whole))
-        self._position = self._position + len(indices)
+        self._position += len(indices)
         self.batch_size = max(self.batch_size, len(indices))
 
 # %% ../../../nbs/api/core/epoch/tasks.ipynb #0d090484
@@ -181,7 +181,7 @@ def assemble(
                 held = []
             if made.stopped:
                 return
-            cursor.number = cursor.number + 1
+            cursor.number += 1
             cursor.position = task.start + len(task.indices)
             yield made
             del made  # or this batch would live while the next is made

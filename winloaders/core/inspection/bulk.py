@@ -27,7 +27,7 @@ import numpy as np
 import torch
 
 from .contents import Contents, can_be_compared, held_by
-from .objects import is_atom
+from .objects import is_atom, of_kinds
 from .user_code import is_users
 
 # %% ../../../nbs/api/core/inspection/bulk.ipynb #1855130c
@@ -71,10 +71,6 @@ def _held_elsewhere(parts: list[Any]) -> dict[int, Any]:
     return {id(part): part for part in compress(parts, [*map(once.__lt__, map(sys.getrefcount, parts))])}
 
 
-def _of_kinds(parts: list[Any], kinds: set[type]) -> list[Any]:
-    return list(compress(parts, map(kinds.__contains__, map(type, parts)))) if kinds else []
-
-
 @dataclass
 class _Scanned:
     shared: set[int]  # the ids of the objects in a container that others hold too
@@ -97,20 +93,20 @@ def _scan(container: Any) -> _Scanned | None:
         inner = set[type]()
         for kind in {kind for kind in kinds if not is_atom(kind) and kind not in _VALUES}:
             if issubclass(kind, type):
-                classes.update(_of_kinds(level, {kind}))
+                classes.update(of_kinds(level, {kind}))
             elif issubclass(kind, enum.Enum):
                 classes.add(kind)
             elif kind is np.ndarray or (issubclass(kind, torch.Tensor) and not is_users(kind)):
-                if not (_are_plain_arrays if kind is np.ndarray else _are_plain_tensors)(_of_kinds(level, {kind})):
+                if not (_are_plain_arrays if kind is np.ndarray else _are_plain_tensors)(of_kinds(level, {kind})):
                     return None
-                seen.update(map(id, _of_kinds(level, {kind})))
+                seen.update(map(id, of_kinds(level, {kind})))
                 comparable = False
             elif _is_record_class(kind):
                 inner.add(kind)
                 comparable &= kind in CONTAINERS or can_be_compared(kind)
             else:
                 return None
-        level = level if inner == kinds else _of_kinds(level, inner)
+        level = level if inner == kinds else of_kinds(level, inner)
         shared = _held_elsewhere(level)
         if shared:
             level = list(compress(level, map(not_, map(shared.__contains__, map(id, level)))))

@@ -201,7 +201,7 @@ class ObjectGraph:
             groups = self._unseen(level, wanted)
             level = []
             pairs = []
-            distance = distance + 1
+            distance += 1
             for kind, group in groups.items():
                 self.groups.setdefault(kind, []).extend(group)
                 if self._bulk and (kind in CONTAINERS or kind is np.ndarray):
@@ -211,8 +211,8 @@ class ObjectGraph:
                 level.extend(self._children(kind, group, many=len(group) > _MANY))
             for part in near:
                 kind = type(part)
-                is_short = not is_long(part) if kind in CONTAINERS else id(part) not in plain
-                if self._all_paths or is_short:
+                has_many_members = id(part) in plain or (kind in CONTAINERS and is_long(part))
+                if self._all_paths or not has_many_members:
                     pairs += zip(repeat(part), self._children(kind, [part], many=len(groups.get(kind, ())) > _MANY))
 
     def _record(self, pairs: list[tuple[Any, Any]]) -> list[Any]:

@@ -124,7 +124,7 @@ def draw_once(generator: Any) -> float:
 def _peek_function(generator: Any) -> Callable[[], object]:
     "The quickest way to tell two states of this kind of generator apart. Except for torch's, it is the next number."
     if isinstance(generator, torch.Generator):
-        return lambda: generator.get_state().numpy().tobytes()
+        return partial(get_state, generator)
     return generator.random_raw if isinstance(generator, np.random.BitGenerator) else generator.random
 
 
@@ -141,7 +141,6 @@ class Seeder:
         own_seeds: Mapping[int, int] | None = None,  # By index in `generators`, a seed in place of the epoch's
     ) -> None:
         self._epoch_seed = epoch_seed
-        self._generators = generators
         self._own_seeds = {index: seed for index, seed in (own_seeds or {}).items() if index < len(generators)}
         self._functions = list(map(_seed_function, generators))
         self._peeks = list(map(_peek_function, generators))

@@ -34,7 +34,7 @@ from ..job.seeding import GLOBAL_GENERATORS
 from .arrays import reduce_array, reduce_tensor
 from .handles import LOCK_REDUCERS, cleans_up, handle_reducers, is_replaced
 from .recipes import without_finalizer
-from ...registry import reducers, with_plain_annotations
+from ...registry import is_importable, reducers, with_plain_annotations
 
 # %% ../../../nbs/api/core/pickling/pickler.ipynb #dd0d1e56
 def _reduce_generator(generator: Any) -> Any:
@@ -47,14 +47,8 @@ def _reduce_generator(generator: Any) -> Any:
 
 def _reduce_cached(function: Any) -> Any:
     "Pickle an `lru_cache` function whole, unless it is at the top of a module, where its name finds it."
-    try:
-        if (
-            function.__module__ != "__main__"
-            and resolve_name(f"{function.__module__}:{function.__qualname__}") is function
-        ):
-            return NotImplemented
-    except (AttributeError, ImportError, ValueError):
-        pass
+    if hasattr(function, "__qualname__") and is_importable(function):  # one round a `partial` has no name
+        return NotImplemented
     return _rebuild_cached, (function.__wrapped__, function.cache_parameters())
 
 

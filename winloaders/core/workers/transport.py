@@ -126,7 +126,7 @@ class Outbox:
         if packet.is_huge:
             return_freed_memory()  # that of the batch's items
         if room > (self._block.size if self._block else 0):
-            block = Block.create(room + room // 8)
+            block = Block.create(room if packet.is_huge else room + room // 8)  # the next may be a little larger
             if not block:
                 packet.loose = [buffer.tobytes() for buffer in buffers]
                 return packet, []

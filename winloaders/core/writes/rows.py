@@ -17,7 +17,7 @@ import math
 import types
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import compress, islice, repeat
+from itertools import islice, repeat
 from operator import is_
 from typing import Any
 
@@ -28,7 +28,7 @@ from xxhash import xxh3_64_intdigest
 from ..check.limits import MOST_MAPPED_BYTES
 from ..inspection.bulk import CONTAINERS
 from ..inspection.digest import raw_bytes
-from ..inspection.objects import variables_of
+from ..inspection.objects import of_kinds, variables_of
 from ..inspection.tensors import values_of
 from ..inspection.user_code import cached_by_type, is_users
 from ..pickling.handles import mapped_root
@@ -171,10 +171,6 @@ def _has_fields(kind: type) -> bool:
     return issubclass(kind, (*CONTAINERS, types.SimpleNamespace)) or is_users(kind)
 
 
-def _of_kinds(parts: list[Any], kinds: set[type]) -> list[Any]:
-    return list(compress(parts, map(kinds.__contains__, map(type, parts)))) if kinds else []
-
-
 def _same(before: list[Any], after: list[Any]) -> bool:
     return len(before) == len(after) and all(map(is_, before, after))
 
@@ -196,12 +192,12 @@ class _Records:
     def _enter(self, level: list[Any]) -> list[Any]:
         "Note what can change among `level`, and return the objects inside those."
         kinds = set(map(type, level))
-        self._arrays += _of_kinds(
+        self._arrays += of_kinds(
             level, {kind for kind in kinds if kind is np.ndarray or issubclass(kind, torch.Tensor)}
         )
         inside: list[Any] = []
         for kind in [kind for kind in kinds if _has_fields(kind)]:
-            parts = level if len(kinds) == 1 else _of_kinds(level, {kind})
+            parts = level if len(kinds) == 1 else of_kinds(level, {kind})
             if kind in CONTAINERS:
                 if max(map(len, parts)) > _LONGEST_FIELD:
                     parts = [part for part in parts if len(part) <= _LONGEST_FIELD]

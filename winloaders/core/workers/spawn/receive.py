@@ -76,7 +76,7 @@ class Unpacker:
         try:
             _, classes = unpickler.load()
             apart.entries += self._records(message, classes, attachments[rest:]) if message.plain else []
-            (job, settings, generators) = unpickler.load()
+            job, settings, generators = unpickler.load()
             table = unpickler.load()
         finally:
             received.clear()
