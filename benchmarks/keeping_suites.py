@@ -48,7 +48,7 @@ def hits(given: Namespace, source: workloads.Source) -> Tables:
 
 
 def checkpoints(given: Namespace, source: workloads.Source) -> Tables:
-    """The callback's own time in one ResNet-18 fit with Adam, with the default interval between saves."""
+    """The callback's own time in one ResNet-18 fit with Adam. It saves in each epoch, however quick the machine."""
     spent: dict[str, list[float]] = defaultdict(list)
 
     def timed(method, name):
@@ -59,13 +59,14 @@ def checkpoints(given: Namespace, source: workloads.Source) -> Tables:
 
         return mock.patch.object(Fit, method.__name__, call)
 
-    dls = WinDataLoaders.from_dls(workloads.images(source.files(source.count(1000, least=24)), bs=16), num_workers=0)
-    learn = Learner(dls, resnet18(num_classes=dls.c), path=source.scratch, cbs=ResumeCallback())
+    dls = WinDataLoaders.from_dls(workloads.images(source.files(source.count(400, least=24)), bs=16), num_workers=0)
+    callback = ResumeCallback(every_batches=len(dls.train))
+    learn = Learner(dls, resnet18(num_classes=dls.c), path=source.scratch, cbs=callback)
     with ExitStack() as stack, learn.no_bar(), learn.no_logging():
         stack.enter_context(timed(Fit.__init__, "its start"))
-        stack.enter_context(timed(Fit.save, "its saves"))
+        stack.enter_context(timed(Fit.save, "a save"))
         stack.enter_context(timed(Fit._end_epochs, "its end"))
         stack.enter_context(timed(Fit.finish, "its end"))
         whole = seconds(partial(learn.fit, source.count(5, least=1)))
-    rows = {name: summary([sum(times)]) for name, times in spent.items()}
-    yield f"ResumeCallback with ResNet-18 and {len(spent['its saves'])} saves, s", {"the fit": summary([whole]), **rows}
+    rows = {name: summary(times if name == "a save" else [sum(times)]) for name, times in spent.items()}
+    yield "ResumeCallback with ResNet-18, s", {"the fit": summary([whole]), **rows}
