@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 import traceback
 
 import pytest
@@ -10,6 +11,7 @@ from photo_fits import photo_loaders, small_model
 from support import PROCESSES, STRATEGIES, WORKERS, Items, alive, eventually, started, values
 
 from winloaders import WinTorchDL, shutdown
+from winloaders.core.workers.threads.executor import ThreadWorker
 
 pytestmark = pytest.mark.fastai
 
@@ -86,6 +88,21 @@ def test_the_explanation_has_the_workers_state_and_they_leave_when_told(witness)
     [worker] = witness.confirm("spawn")
     assert eventually(lambda: not alive(worker)) and eventually(lambda: "(stopped)" in loader.explain_workers())
     assert values(started(loader)) == list(range(64)) and witness.confirm("spawn")
+
+
+def test_workers_count_as_running_once_the_first_makes_batches(monkeypatch):
+    may_start, start = threading.Event(), ThreadWorker.start
+
+    def second_is_late(worker):
+        if threading.current_thread().name == "winloaders-1":
+            may_start.wait(60)
+        start(worker)
+
+    monkeypatch.setattr(ThreadWorker, "start", second_is_late)
+    batches = iter(loader := WinTorchDL(Items(abs), 4, strategy="threads", num_workers=2))
+    first, explanation = values(next(batches) for _ in range(8)), loader.explain_workers()
+    may_start.set()
+    assert first + values(batches) == list(range(64)) and "2 threads (running, " in explanation
 
 
 @pytest.mark.parametrize("strategy", ["threads", PROCESSES[0]])

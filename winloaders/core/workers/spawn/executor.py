@@ -134,7 +134,7 @@ def state_of_workers(plan: WorkerPlan, session: Session | None) -> str:
         owners = session.owners() if session and not session.closed_at else []
     if not owners:
         return "stopped"
-    state = "running" if all(owner.warm for owner in owners) else "starting"
+    state = "running" if any(owner.warm for owner in owners) else "starting"  # the first that is ready gets work
     size = sum(_private_bytes(owner.worker.pid) for owner in owners if owner.worker.pid)
     return f"{state}, {size / 1e6:,.0f} MB" if plan._traits.results_travel else f"{state}, in this process's memory"
 
