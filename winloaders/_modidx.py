@@ -4281,6 +4281,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                'winloaders/resume/trial.py'),
                                          'winloaders.resume.trial._put_back': ( 'api/resume/trial.html#_put_back',
                                                                                 'winloaders/resume/trial.py'),
+                                         'winloaders.resume.trial._random_steps': ( 'api/resume/trial.html#_random_steps',
+                                                                                    'winloaders/resume/trial.py'),
                                          'winloaders.resume.trial._row_text': ( 'api/resume/trial.html#_row_text',
                                                                                 'winloaders/resume/trial.py'),
                                          'winloaders.resume.trial._seed': ('api/resume/trial.html#_seed', 'winloaders/resume/trial.py'),

@@ -1,6 +1,7 @@
 """A run of fits: how it ends, a cell that is run again, and a checkpoint that has come to harm."""
 
 import io
+import itertools
 import os
 import shutil
 import subprocess
@@ -108,6 +109,47 @@ def test_items_that_cant_be_compared_are_trained_on_again(tmp_path):
         with process():
             make_learner(tmp_path, killer := Killer(at), dls=dls).fit(1)
         assert len(killer.seen) == batches
+
+
+@pytest.fixture
+def fixed_entropy(monkeypatch):
+    """A count stands in for the OS's random bytes. No trial can seed it, and yet a test is the same in every run."""
+    entropy, stock = itertools.count(), np.random.default_rng
+    monkeypatch.setattr(np.random, "default_rng", lambda seed=None: stock(next(entropy) if seed is None else seed))
+
+
+def with_unseeded_flips(chance, scale=1.0):
+    def plain(index):
+        return torch.tensor([index / 20, 1.0]) * scale, index % 2
+
+    def flipped(index):
+        x, y = plain(index)
+        return x.flip(0) if np.random.default_rng().random() < chance else x, y
+
+    return lambda: DataLoaders.from_dsets(Items(flipped, 20), Items(plain, 8), bs=4, num_workers=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, None])
+def test_an_unseeded_flip_isnt_taken_for_an_edit(seed, tmp_path, fixed_entropy):
+    dls = with_unseeded_flips(0.2)
+    for run in range(8):
+        for at, batches in (4, 4), (None, 3):
+            with process():
+                make_learner(tmp_path / str(run), killer := Killer(at), dls=dls, seed=seed, width=200).fit(1)
+            assert len(killer.seen) == batches
+
+
+@pytest.mark.slow
+def test_an_edit_is_seen_beside_an_unseeded_flip(tmp_path, fixed_entropy):
+    with process():
+        make_learner(tmp_path, Killer(at=4), dls=with_unseeded_flips(0.2)).fit(1)
+    with process(), pytest.raises(ValueError, match="the valid data's items came out differently"):
+        make_learner(tmp_path, dls=with_unseeded_flips(0.2, scale=2.0)).fit(1)
+    with process(), pytest.raises(ValueError, match="the model's output for the valid data came out differently"):
+        learn = make_learner(tmp_path, dls=with_unseeded_flips(0.2))
+        learn.model.register_forward_hook(lambda model, inputs, output: output * 2)
+        learn.fit(1)
 
 
 def test_a_run_that_a_broken_item_ended_goes_on_when_that_is_mended(tmp_path):

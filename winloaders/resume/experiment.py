@@ -197,12 +197,10 @@ class Experiment:
         if difference:
             return Match(difference)
         others = other_weights(start["weights"], self.weights)
-        steps, data_compared = try_again(self._learn, self.loaders, True, start["trial"])
-        for step in steps:
-            if "data's" in step:
-                return Match(f"the {step} came out differently (if the split is random, give it a seed)")
-            if not others:
-                return Match(f"the {step} came out differently")
+        steps, data_compared = try_again(self._learn, self.loaders, True, start["trial"], data_only=bool(others))
+        if steps:
+            advice = " (if the split is random, give it a seed)" if "data's" in steps[0] else ""
+            return Match(f"the {steps[0]} came out differently{advice}")
         if not any_weights:
             for name in others:
                 are_new = not (start["continues"] or self.continues)

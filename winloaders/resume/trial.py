@@ -171,6 +171,9 @@ def _spread(count: int) -> Iterator[int]:
 Outcome = dict[str, Any]  # of a trial, as plain data
 BATCH_ITEMS = 8
 TRAINING_ITEMS = "train data's items"
+_FEWEST_REPEATS = 5  # of a trial that has come out differently
+_MOST_REPEATS = 30
+_SECONDS_FOR_REPEATS = 2
 
 
 def _machine(device: torch.device) -> str:
@@ -361,12 +364,29 @@ def _differing(earlier: Outcome, later: Outcome) -> list[str]:
     return found
 
 
-def try_again(learn: Learner, loaders: dict[str, Any], thorough: bool, earlier: Outcome) -> tuple[list[str], bool]:
+def _random_steps(repeat: Callable[[], Outcome], latest: Outcome, suspects: list[str]) -> set[str]:
+    """The steps that differ from themselves when the trial is repeated. It stops once all `suspects` have.
+
+    One repeat is too few: two random losses are close now and then, and an unseeded flip often falls the same way."""
+    found = set[str]()
+    deadline = time.monotonic() + _SECONDS_FOR_REPEATS
+    for done in range(_MOST_REPEATS):
+        if found.issuperset(suspects) or (done >= _FEWEST_REPEATS and time.monotonic() > deadline):
+            break
+        before, latest = latest, repeat()
+        found.update(_differing(before, latest))
+    return found
+
+
+def try_again(
+    learn: Learner, loaders: dict[str, Any], thorough: bool, earlier: Outcome, data_only: bool = False
+) -> tuple[list[str], bool]:
     """The steps that come out differently from `earlier`, and whether the training items could be compared.
 
-    A step that differs from itself, as with `os.urandom`, tells nothing."""
-    now = try_out(learn, loaders, thorough, earlier)
-    differing = _differing(earlier, now)
-    random = _differing(now, try_out(learn, loaders, thorough, earlier)) if differing else []
+    A step that differs from itself, as with `os.urandom`, tells nothing. With `data_only`, nor do the model's."""
+    repeat = partial(try_out, learn, loaders, thorough, earlier)
+    now = repeat()
+    differing = [step for step in _differing(earlier, now) if "data's" in step or not data_only]
+    random = _random_steps(repeat, now, differing)
     compared = all(TRAINING_ITEMS in outcome["results"] for outcome in (earlier, now)) and TRAINING_ITEMS not in random
     return [step for step in differing if step not in random], compared
