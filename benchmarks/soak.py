@@ -13,6 +13,7 @@ import torch
 
 from winloaders import WinDL, shutdown
 from winloaders.core.system.heap import return_freed_memory
+from winloaders.core.workers.pool import REST_SECONDS
 
 
 def make_loader(strategy: str) -> WinDL:
@@ -30,18 +31,26 @@ def make_loader(strategy: str) -> WinDL:
     return loader
 
 
+def processes() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children()]
+
+
 def census() -> dict[str, int]:
     gc.collect()
     return_freed_memory()  # glibc keeps up to tens of MiB that are free, and how much is chance
     time.sleep(1)
-    family = [psutil.Process(), *psutil.Process().children()]
+    memory = sum(member.memory_info().rss for member in processes())
+    # Idle workers let go of their blocks. Until then, how many are open depends on the moment.
+    time.sleep(REST_SECONDS + 2)
+    gc.collect()  # the latest loader may have been in use by our threads during the first collection
+    family = processes()
     blocks = [part for member in family for part in getattr(member, "memory_maps", list)() if "memfd" in part.path]
     return {
         "processes": len(family),
         "threads": threading.active_count(),
         "handles": sum(member.num_handles() if sys.platform == "win32" else member.num_fds() for member in family),
         "shared KiB": sum(part.size for part in blocks) // 1024,
-        "memory MiB": sum(member.memory_info().rss for member in family) // 2**20,
+        "memory MiB": memory // 2**20,
     }
 
 
